@@ -1,15 +1,15 @@
-"""Computes 95% confidence intervals from repeats over seeds.
+"""Computes confidence intervals from repeats over seeds and folds.
 
 SciPy is imported on use, since it is slow to import and most sweeps have no repeats.
 """
 
+import functools
 import math
 import statistics
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
-UPPER_QUANTILE = 0.975  # of a two-sided 95% interval
+ERROR_RATE = 0.05  # of a two-sided 95% interval
 
 
 class Interval(NamedTuple):
@@ -18,36 +18,47 @@ class Interval(NamedTuple):
     low: float
     high: float
 
+    @classmethod
+    def around(cls, middle: float, half_width: float) -> "Interval":
+        """Return the interval that reaches equally far to both sides."""
+        return cls(low=middle - half_width, high=middle + half_width)
+
     @property
     def half_width(self) -> float:
         """The distance from the middle to either bound."""
         return (self.high - self.low) / 2
 
+    def times(self, sign: int) -> "Interval":
+        """Return the interval of the value multiplied by 1 or -1, which turns losses into scores."""
+        low, high = sorted((sign * self.low + 0.0, sign * self.high + 0.0))  # adding zero turns -0.0 into 0.0
+        return Interval(low=low, high=high)
 
-def interval(values: Sequence[float]) -> Interval:
-    """Return Student's t-interval of the mean of two or more values."""
+
+@functools.lru_cache(maxsize=1024)
+def critical_t(degrees_of_freedom: int, error_rate: float) -> float:
+    """Return the number of standard errors that Student's t exceeds, on either side, with this probability."""
     from scipy.special import stdtrit
 
-    critical_t = float(stdtrit(len(values) - 1, UPPER_QUANTILE))
-    half_width = critical_t * statistics.stdev(values) / math.sqrt(len(values))
-    mean = statistics.fmean(values)
-    return Interval(low=mean - half_width, high=mean + half_width)
+    return -float(stdtrit(degrees_of_freedom, error_rate / 2))
 
 
-def differences(first: Sequence[float], others: Sequence[Sequence[float]]) -> list[Interval]:
-    """Return Welch's interval for the mean of each other sample minus the mean of the first.
+def standard_error(spread: float, count: int, folds: int) -> float:
+    """Return the standard error of a mean of `count` replicates that have this standard deviation.
 
-    The other samples must all have the same length, and every sample needs at least two values.
+    Folds share most of their training rows, so their scores vary less than independent ones would. The term for them
+    is Nadeau and Bengio's correction. `folds` is 0 without cross-validation.
     """
-    from scipy import stats
+    overlap = 1 / (folds - 1) if folds else 0.0
+    return spread * math.sqrt(1 / count + overlap)
 
-    with warnings.catch_warnings(action="ignore"):  # SciPy warns of samples whose values are all the same
-        lows, highs = stats.ttest_ind(others, [first], axis=1, equal_var=False).confidence_interval()
-    intervals = []
-    for other, low, high in zip(others, lows, highs, strict=True):
-        if low < high:
-            intervals.append(Interval(low=low, high=high))
-        else:  # neither sample varies, so the difference is exact
-            difference = statistics.fmean(other) - statistics.fmean(first)
-            intervals.append(Interval(low=difference, high=difference))
-    return intervals
+
+def degrees_of_freedom(count: int, folds: int) -> int:
+    """Return the degrees of freedom of `count` replicates. Further seeds on the same folds add none."""
+    return min(count, folds or count) - 1
+
+
+def interval(values: Sequence[float], folds: int) -> Interval:
+    """Return the 95% t-interval of the mean of two or more replicates. `folds` is 0 without cross-validation."""
+    error = standard_error(statistics.stdev(values), len(values), folds)
+    half_width = critical_t(degrees_of_freedom(len(values), folds), ERROR_RATE) * error
+    return Interval.around(statistics.fmean(values), half_width)

@@ -1,16 +1,18 @@
 """Groups a ranking by configuration and by grid cell, and measures how far the leader is ahead of the others.
 
-A configuration is one value for each axis, and its replicates are its trials with different seeds. A cell is one
-combination of the values of the grid axes, and holds the configurations that a search tried there. The leader is the
-best configuration. A loss is a score with its sign set so that lower is better.
+A configuration is one value for each axis, and its replicates are its trials with different seeds or folds. A cell is
+one combination of the values of the grid axes, and holds the configurations that a search tried there. The leader is
+the best configuration. A loss is a score with its sign set so that lower is better.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from orchestrator.analysis import intervals
+from orchestrator.analysis.held_out import HeldOut, held_out
 from orchestrator.analysis.intervals import Interval
+from orchestrator.analysis.pairs import PairedComparisons, replicate_losses
 from orchestrator.core.scoring.configuration import ScoredConfiguration, score_configuration
 from orchestrator.core.scoring.curve import LearningCurve
 from orchestrator.core.scoring.objective import Losses
@@ -85,12 +87,25 @@ class GapAtStop(NamedTuple):
 
 
 class Analysis:
-    """The configurations and cells of one sweep, and their distance from its leader."""
+    """The configurations and cells of one sweep, and their distance from its leader.
+
+    Scores of different blocks do not compare, so under `blocks` ask `within_blocks` for distances.
+    """
 
     def __init__(self, outcome: SweepOutcome) -> None:
         self.outcome = outcome
         self.dimensions = list(dimensions(outcome.spec.get("space", {})))
         self._curves: dict[str, LearningCurve] = {}
+
+    @cached_property
+    def within_blocks(self) -> list["Analysis"]:
+        """The analysis of each block, that of the winner first. Without `blocks`, it is just this one."""
+        return [Analysis(block) for block in self.outcome.blocks] or [self]
+
+    @property
+    def block_values(self) -> dict[str, Any]:
+        """The values that name the leader's block, which are none without `blocks`."""
+        return self.outcome.replicates.grid.block_values(params_of(self.leader)) if self.configurations else {}
 
     @cached_property
     def configurations(self) -> list[ScoredConfiguration]:
@@ -104,8 +119,9 @@ class Analysis:
         return self.configurations[0]
 
     def untied(self, params: dict[str, Any]) -> dict[str, Any]:
-        """Return the values without those of the tied axes, which all gave identical curves."""
-        return {key: value for key, value in params.items() if key not in self._tied_keys}
+        """Return the values without those of the block, and of the tied axes, which all gave identical curves."""
+        left_out = {*self._tied_keys, *self.outcome.replicates.grid.blocks}
+        return {key: value for key, value in params.items() if key not in left_out}
 
     @cached_property
     def _tied_keys(self) -> set[str]:
@@ -149,11 +165,10 @@ class Analysis:
 
         The cells keep the ranking's order, so the leader's cell is first, and each cell has its best first.
         """
-        grid_axes = [axis for axis in self.dimensions if axis.makes_cells and axis.varies]
+        grid = self.outcome.replicates.grid
         cell_by_values: dict[str, Cell] = {}
         for configuration in self.configurations:
-            params = params_of(configuration)
-            fixed = {axis.key: params[axis.key] for axis in grid_axes if axis.applies(params)}
+            fixed = grid.cell_values(best_member(configuration).trial)
             cell = cell_by_values.setdefault(exact_json(fixed), Cell(fixed=fixed))
             cell.configurations.append(configuration)
         return list(cell_by_values.values())
@@ -193,17 +208,17 @@ class Analysis:
         return GapAtStop(gap=scored.losses[0] - leader_loss, step=last_report.step)
 
     def lead(self, other: ScoredConfiguration) -> Interval | None:
-        """Return the 95% interval of the leader's advantage over another configuration, on the first objective.
+        """Return the interval of the leader's advantage over a rival, on the first objective.
 
-        It is positive where the leader is better. The result is None unless both have scores from two or more
-        distinct runs, and if only one of them is stale.
+        It is positive where the leader is better. The result is None where no replicates show the noise, and for a
+        rival that is out of contention for another reason than its score.
         """
         return self._leads.get(id(other))
 
     def is_tied(self, other: ScoredConfiguration) -> bool:
-        """Tell whether a configuration is within the seeds' noise of the leader. Without repeats it is not."""
+        """Tell whether a rival is within the noise of the leader. Without replicates it is not."""
         lead = self.lead(other)
-        return lead is not None and lead.low <= 0 <= lead.high
+        return lead is not None and lead.low <= 0
 
     @cached_property
     def tied(self) -> list[ScoredConfiguration]:
@@ -211,21 +226,59 @@ class Analysis:
         return [configuration for configuration in self.rivals if self.is_tied(configuration)]
 
     @cached_property
-    def _leads(self) -> dict[int, Interval]:
-        """The leader's advantage over each configuration with repeats, by the configuration's `id()`.
+    def equals(self) -> list[ScoredConfiguration]:
+        """The rivals that came as far as the leader, with exactly its score."""
+        leader_losses = losses_of(self.leader)
+        return [other for other in _contenders([self.leader, *self.rivals])[1:] if losses_of(other) == leader_losses]
 
-        All those with the same number of samples are tested in one call, since each call takes a millisecond.
-        """
-        leader_losses = first_losses(self.leader)
-        if len(leader_losses) < 2:
+    @property
+    def clear_lead(self) -> Interval | None:
+        """The leader's advantage over the runner-up, if it is ahead of every contender beyond the noise."""
+        leads = [self.lead(rival) for rival in _contenders([self.leader, *self.rivals])[1:]]
+        return leads[0] if leads and all(lead and lead.low > 0 for lead in leads) else None
+
+    @property
+    def is_leading_cell_clear(self) -> bool:
+        """Whether the leader is ahead of every other cell's best beyond the noise."""
+        contenders = _contenders([cell.best for cell in self.cells])
+        leads = [self.lead(rival) for rival in contenders[1:]]
+        return bool(leads) and all(lead and lead.low > 0 for lead in leads)
+
+    @cached_property
+    def _leads(self) -> dict[int, Interval | None]:
+        """The leader's advantage over each contender, by the contender's `id()`."""
+        replicates = self.outcome.replicates
+        if not replicates or len(self.leader.samples) < 2:
             return {}
-        by_sample_count: dict[int, list[ScoredConfiguration]] = {}
-        for configuration in self.configurations:
-            if len(configuration.samples) >= 2 and configuration.is_stale == self.leader.is_stale:
-                by_sample_count.setdefault(len(configuration.samples), []).append(configuration)
-        leads: dict[int, Interval] = {}
-        for others in by_sample_count.values():
-            differences = intervals.differences(leader_losses, [first_losses(other) for other in others])
-            for other, difference in zip(others, differences, strict=True):
-                leads[id(other)] = difference
-        return leads
+        contenders = _contenders([self.leader, *self.rivals])
+        losses = [replicate_losses(contender, replicates) for contender in contenders]
+        paired = PairedComparisons(losses, comparisons=len(contenders) - 1, replicates=replicates)
+        rivals = zip(contenders[1:], losses[1:], strict=True)
+        return {id(rival): paired.gap(rival_losses, losses[0]) for rival, rival_losses in rivals}
+
+    def held_out(self, best_first: Sequence[ScoredConfiguration]) -> HeldOut | None:
+        """Return the losses that estimate the best of these configurations, or None if it has no repeats."""
+        replicates = self.outcome.replicates
+        contenders = _contenders(best_first) if replicates else []
+        losses = {best_member(entry).trial.group: replicate_losses(entry, replicates) for entry in contenders}
+        if not losses or len(next(iter(losses.values()))) < 2:
+            return None
+        all_have_repeats = len(contenders) == len(best_first) and not replicates.repeats_only_the_best
+        first_has_chosen = len(best_first) > 1 and (self.has_search or not all_have_repeats)
+        return held_out(losses, first_has_chosen)
+
+
+def _contenders(best_first: Sequence[ScoredConfiguration]) -> list[ScoredConfiguration]:
+    """Return the best configuration, and those that rank behind it only for their scores or for having fewer repeats.
+
+    The list is empty if the best one has no score.
+    """
+    best = best_first[0]
+    return [
+        other
+        for other in best_first
+        if other.counted
+        and other.is_stale == best.is_stale
+        and other.has_diverged == best.has_diverged
+        and other.reach >= best.reach
+    ]

@@ -4,12 +4,13 @@ import warnings as python_warnings
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from orchestrator.core.json_document import JsonDocument
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.outcomes.warnings import ranking_warnings
 from orchestrator.reporting import documents
+from orchestrator.reporting.answer_documents import AnswerRow, CellRow, MethodRow
 
 if TYPE_CHECKING:
     import pandas
@@ -34,6 +35,26 @@ class Results(JsonDocument):
     def best(self) -> str | None:
         """The id of the winner, or None if there is none."""
         return self.outcome.best
+
+    @property
+    def answer(self) -> AnswerRow:
+        """The winner with the score that selected it, its ties, and an honest estimate of its quality."""
+        return cast(AnswerRow, self._document["answer"])
+
+    @property
+    def cells(self) -> list[CellRow]:
+        """One dict for each cell of the grid, with its best trial and its difference from the baseline."""
+        return cast(list[CellRow], self._document["cells"])
+
+    @property
+    def blocks(self) -> list[AnswerRow]:
+        """The answer of each block. It is empty without `blocks`."""
+        return cast(list[AnswerRow], self._document.get("blocks", []))
+
+    @property
+    def methods(self) -> list[MethodRow]:
+        """The mean rank and the wins of each method over the blocks, the best first. It is empty without `blocks`."""
+        return cast(list[MethodRow], self._document.get("methods", []))
 
     @cached_property
     def warnings(self) -> list[str]:

@@ -22,7 +22,7 @@ from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.outcomes.warnings import ranking_warnings
 from orchestrator.outcomes.weights import Weights
 from orchestrator.recipes.size_model import Lookup
-from orchestrator.reporting import findings
+from orchestrator.reporting import findings, headline
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.needs import REFERENCE, Answer, Winner
 from orchestrator.spec.reference_syntax import escape, has_reference
@@ -290,7 +290,7 @@ class StandIns(Answers):
     def warnings(self) -> Iterator[str]:
         """Yield why there are no real answers, unless the sweep simply has not begun."""
         if not self._why_unfinished:
-            yield f"{self.name} has no winner. {findings.no_winner(self.outcome)}"
+            yield f"{self.name} has no winner. {headline.no_winner(self.outcome)}"
         elif self.outcome.records:
             yield f"{self.name} is unfinished: {self._why_unfinished}."
 

@@ -1,5 +1,6 @@
 """Defines the commands results, fit, report and export."""
 
+import enum
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,32 +14,58 @@ if TYPE_CHECKING:
     from orchestrator.outcomes.sweep_outcome import SweepOutcome
 
 
+class TableFormat(enum.StrEnum):
+    """The languages in which `sweep results` prints a table to paste."""
+
+    MARKDOWN = "markdown"
+    LATEX = "latex"
+
+
 @app.command()
 def results(
     spec: Sweep,
     overrides: Overrides = None,
     json: Json = False,
     csv: Annotated[bool, typer.Option("--csv", help="Print one row for each trial, for a spreadsheet.")] = False,
-    rows: Annotated[int, typer.Option(min=1, metavar="N", help="Rows in each table for people.")] = 20,
+    table_format: Annotated[
+        TableFormat | None, typer.Option("--format", help="Print the table of cells or configurations, ready to paste.")
+    ] = None,
+    columns: Annotated[
+        str | None, typer.Option(metavar="METRIC,...", help="The metrics in that table. By default the objective.")
+    ] = None,
+    rows: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Rows in each table. By default 20, and all with --format.")
+    ] = None,
 ) -> None:
     """Show the ranking and what it says, also during a run."""
     from orchestrator.commands import lookup
-    from orchestrator.reporting import documents, summary, tabular
+    from orchestrator.outcomes.warnings import ranking_warnings
+    from orchestrator.reporting import documents, markup, summary, tabular
+    from orchestrator.reporting.paper_table import paper_tables
 
-    if json and csv:
-        raise SpecError("Give --json or --csv, not both.")
+    if sum([json, csv, table_format is not None]) > 1:
+        raise SpecError("Give only one of --json, --csv and --format.")
+    if columns is not None and not table_format:
+        raise SpecError("--columns chooses the metrics of --format markdown or --format latex. Add one of those.")
     outcome = lookup.read_outcome(spec, overrides or ())
     if json:
         print_json(documents.results_document(outcome))
     elif csv:
         sys.stdout.buffer.write(tabular.to_csv(outcome).encode(errors="backslashreplace"))
         sys.stdout.buffer.flush()
+    elif table_format:
+        _require_trials(outcome)
+        metrics = [name.strip() for name in (columns or "").split(",") if name.strip()]
+        write = markup.markdown if table_format is TableFormat.MARKDOWN else markup.latex
+        print("\n\n".join(write(table) for table in paper_tables(outcome, metrics, rows)), flush=True)
+        for warning in ranking_warnings(outcome):
+            note(summary.warning_lines([warning]))
     else:
-        print(summary.full(outcome, rows), flush=True)
+        print(summary.full(outcome, rows or summary.DEFAULT_ROWS), flush=True)
     remark = _remark_on_other_trials(outcome)
     if remark:
         note(remark)
-    raise typer.Exit(0 if outcome.best else 1)
+    raise typer.Exit(0 if all(block.best for block in outcome.ranking.within_blocks) else 1)
 
 
 @app.command()

@@ -92,6 +92,8 @@ class Replicates:
     @property
     def unit(self) -> str:
         """What the replicates are called in a text."""
+        if self.folds and len(self.seeds) > 1:
+            return "run"
         return "fold" if self.folds else "seed"
 
     @property

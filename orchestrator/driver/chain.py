@@ -7,6 +7,7 @@ each sweep is one stage of it. The spec that the user asked to run is the last s
 import logging
 from collections.abc import Callable
 
+from orchestrator.analysis.sweep_analysis import Analysis
 from orchestrator.chains.chain import Chain
 from orchestrator.chains.progress import is_complete
 from orchestrator.chains.stage import Stage
@@ -20,7 +21,7 @@ from orchestrator.driver.run import Connect, Outcome
 from orchestrator.driver.run import run as run_sweep
 from orchestrator.driver.stale_trials import OnStale
 from orchestrator.outcomes import earlier_sweeps, sweep_outcome
-from orchestrator.reporting import findings, summary
+from orchestrator.reporting import headline, summary
 from orchestrator.search.samplers.interface import MakeSampler
 from orchestrator.spec import needs, writing
 from orchestrator.spec.sweep import Spec
@@ -77,12 +78,12 @@ def run(
             _reload_later_stages(chain, stage)
         else:
             log.info(f"Sweep {stage.name} has finished already.")
-        log.info(f"{summary.winner(stage.results)}\n")
+        log.info(f"{summary.answer(Analysis(stage.results))}\n")
     return run_stage(chain.stages[-1])
 
 
 def _lacks_weights_to_decide(outcome: Outcome) -> bool:
-    """Tell whether a run's evaluations have shown that trials without weights could win, so that those must run again."""
+    """Tell whether a run's evaluations show that trials without weights could win, and so must run again."""
     was_halted = outcome.failure or outcome.signal or outcome.cut_short
     return not was_halted and bool(outcome.results.lacking_weights)
 
@@ -149,7 +150,7 @@ def _obstacle_to_later_stages(stage: Stage, outcome: Outcome) -> str | None:
             "To go on with what it has, lower its search.trials or set its limits.trials."
         )
     if not outcome.results.best:
-        return f"{stage.name} has no winner. {findings.no_winner(outcome.results)}"
+        return f"{stage.name} has no winner. {headline.no_winner(outcome.results)}"
     return None
 
 

@@ -11,12 +11,14 @@ import threading
 import time
 from typing import Literal
 
+from orchestrator.analysis.sweep_analysis import Analysis
+from orchestrator.core.formatting import printable
 from orchestrator.core.log_tail import log_tail
 from orchestrator.core.redaction import Redactor, masked
 from orchestrator.core.values import json_safe
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.outcomes.warnings import ranking_warnings
-from orchestrator.reporting import documents, findings, summary
+from orchestrator.reporting import answer_documents, documents, findings
 from orchestrator.spec.sweep import Spec
 from orchestrator.store.backends.factory import open_files
 
@@ -33,9 +35,10 @@ def notify_of_end(spec: Spec, event: EndEvent, results: SweepOutcome | None, err
         return
     sentences = [f"Sweep {spec.settings.name} has {event}:"]
     best_row = None
+    answer = None
     if results:
-        winner_headline = summary.winner(results).partition("\n")[0]
-        sentences += [f"{findings.tally(results)}.", winner_headline]
+        answer = answer_documents.answer_row(Analysis(results))
+        sentences += [f"{findings.tally(results)}.", printable(answer["text"])]
         if results.ranking.best:
             best_row = documents.trial_row(results, results.ranking.best)
     if error:
@@ -45,6 +48,7 @@ def notify_of_end(spec: Spec, event: EndEvent, results: SweepOutcome | None, err
         "text": " ".join(sentence for sentence in sentences if sentence),
         "error": error,
         "best": best_row,
+        "answer": answer,
         "compute": documents.compute_totals(results) if results else None,
         "warnings": ranking_warnings(results) if results else [],
     }

@@ -69,6 +69,11 @@ class SweepOutcome:
         """The name of the sweep."""
         return self.store.name
 
+    @property
+    def description(self) -> str:
+        """The spec's free text about the sweep, which may be empty."""
+        return str(self.spec.get("description") or "")
+
     @cached_property
     def recipe(self) -> Recipe[Any]:
         """The sweep's recipe, or a placeholder with default behaviour if the recipe's package is not installed."""

@@ -1,11 +1,13 @@
 """Finds what a user should know before trusting a sweep's ranking."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from orchestrator.core.error_text import error_summary
 from orchestrator.core.errors import StoreDown
-from orchestrator.core.formatting import format_count
-from orchestrator.core.records import State
+from orchestrator.core.evaluation import TEST
+from orchestrator.core.formatting import format_count, format_params
+from orchestrator.core.records import Evaluation, State
 from orchestrator.core.scoring.curve import LearningCurve
 from orchestrator.core.scoring.standing import FULL_TIME, ScoredTrial
 from orchestrator.core.trial_record import ENDED
@@ -24,20 +26,58 @@ def ranking_warnings(outcome: SweepOutcome) -> list[str]:
     warnings += _mixed_devices(outcome)
     warnings += _lowered_micro_batches(outcome)
     warnings += _ended_by_limit(outcome)
-    winner = outcome.ranking.best
-    if winner:
-        warnings += _winner_stopped_early(winner)
-        warnings += _partial_smoothing_window(outcome, winner)
-        warnings += _better_scores_of_stopped_trials(outcome, winner)
-        warnings += _missing_replicates(outcome)
-        warnings += _damaged_weights(outcome, winner)
+    blocks = outcome.blocks or [outcome]
+    winners = [(block, block.ranking.best) for block in blocks if block.ranking.best]
+    for block, winner in winners:
+        warnings += _in_block(block, winner, _about_winner(block, winner))
     warnings += _trials_in_bad_state(outcome, "failed")
     warnings += _trials_in_bad_state(outcome, "diverged")
+    warnings += _failed_evaluations(outcome)
+    warnings += _missing_evaluations(outcome)
     warnings += staleness.warning(outcome.stale, len(outcome.records))
     warnings += _tied_axes(outcome)
-    if winner and winner.report:  # these come last, where they stand next to the winner
-        warnings += outcome.recipe.doubts_about_winner(winner.report.metrics)
+    for block, winner in winners:  # these come last, where they stand next to the winner
+        if winner.report:
+            warnings += _in_block(block, winner, outcome.recipe.doubts_about_winner(winner.report.metrics))
     return warnings
+
+
+def _about_winner(outcome: SweepOutcome, winner: ScoredTrial) -> Iterator[str]:
+    yield from _winner_stopped_early(winner)
+    yield from _partial_smoothing_window(outcome, winner)
+    yield from _better_scores_of_stopped_trials(outcome, winner)
+    yield from _missing_replicates(outcome)
+    yield from _damaged_weights(outcome, winner)
+
+
+def _in_block(block: SweepOutcome, winner: ScoredTrial, warnings: Iterable[str]) -> list[str]:
+    """Return warnings about a winner, each with the name of its block if the sweep has blocks."""
+    name = format_params(block.replicates.grid.block_values(winner.trial.params))
+    return [f"For {name}: {warning}" if name else warning for warning in warnings]
+
+
+def _failed_evaluations(outcome: SweepOutcome) -> Iterator[str]:
+    """Warn of each evaluation that has failed, with the best-ranked trial as the example."""
+    failures_by_name: dict[str, list[tuple[ScoredTrial, Evaluation]]] = {}
+    for scored, result in outcome.failed_evaluations:
+        failures_by_name.setdefault(result["name"], []).append((scored, result))
+    for name, failures in failures_by_name.items():
+        example, result = failures[0]
+        cause = format_value(error_summary(result["error"]), MAX_CAUSE_LENGTH).rstrip(".")
+        trials = format_count(len(failures), "trial")
+        yield f"{_evaluation_key(name)} failed for {trials}, such as {example.trial.id}: {cause}."
+
+
+def _missing_evaluations(outcome: SweepOutcome) -> Iterator[str]:
+    """Warn of each evaluation that has yet to run, once no trial is left to finish."""
+    if not outcome.evaluations or outcome.trials_to_finish:
+        return
+    for name, count in Counter(name for _, name in outcome.missing_evaluations).items():
+        yield f"{_evaluation_key(name)} has yet to score {format_count(count, 'trial')}. `sweep run` does that."
+
+
+def _evaluation_key(name: str) -> str:
+    return "data.test" if name == TEST else f"evaluate.{name}"
 
 
 def _raised_by_trials(outcome: SweepOutcome) -> list[str]:
@@ -164,7 +204,8 @@ def _missing_replicates(outcome: SweepOutcome) -> Iterator[str]:
     leader = outcome.ranking.groups[0]
     if not leader.is_complete:
         scored_seeds = len(leader.counted) + leader.identical
-        yield f"The best configuration has a score from {scored_seeds} of {outcome.replicates.count} seeds."
+        wanted = format_count(outcome.replicates.count, outcome.replicates.unit)
+        yield f"The best configuration has a score from {scored_seeds} of {wanted}."
     if leader.identical:
         yield (
             "Repeats of the best configuration have identical curves, "
@@ -196,7 +237,7 @@ def _trials_in_bad_state(outcome: SweepOutcome, state: State) -> Iterator[str]:
     cause = format_value(error_summary(example.trial.error), MAX_CAUSE_LENGTH).rstrip(".")
     all_trials = format_count(len(outcome.records), "trial")
     text = f"{len(affected):,} of {all_trials} {state}, such as {example.trial.id}: {cause}."
-    winner = outcome.ranking.best
+    winner = next(block.best for block in outcome.ranking.within_blocks if example in block.order)
     if winner and _has_better_score(example, winner):
         metric, score = next(iter(outcome.scores(example).items()))
         text += f" It had reached {metric} = {format_value(score)}, which is better than the winner's."

@@ -3,14 +3,16 @@
 from typing import Any, NotRequired, TypedDict, cast
 
 from orchestrator.analysis import intervals
+from orchestrator.analysis.sweep_analysis import Analysis
 from orchestrator.core.records import Metrics, State
-from orchestrator.core.scoring.objective import Losses
+from orchestrator.core.scoring.objective import Losses, constraints_of
 from orchestrator.core.scoring.standing import ScoredTrial
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.usage import Usage
 from orchestrator.core.values import json_safe
 from orchestrator.outcomes.sweep_outcome import Score, SweepOutcome
 from orchestrator.outcomes.warnings import ranking_warnings
+from orchestrator.reporting import answer_documents
 from orchestrator.spec import needs
 
 USAGE_DECIMALS = 9
@@ -52,6 +54,8 @@ class TrialRow(TypedDict):
     device: str | None
     precision: str | None
     stale: bool
+    fold: NotRequired[int]
+    feasible: NotRequired[bool]  # only under objective.constraints
     borrowed: NotRequired[dict[str, Any]]  # the values that came from the sweeps under `needs`
     micro_batch_size: NotRequired[int]  # only if it was lowered to fit the device
     shared: NotRequired[SharedSteps]
@@ -109,6 +113,12 @@ def results_document(outcome: SweepOutcome) -> dict[str, object]:
     if outcome.tied_axes:
         document["tied_axes"] = json_safe(outcome.tied_axes)
         document["ties"] = outcome.ties
+    analysis = Analysis(outcome)
+    document["answer"] = json_safe(answer_documents.answer_row(analysis))
+    document["cells"] = json_safe(answer_documents.cell_rows(analysis))
+    if outcome.blocks:
+        document["blocks"] = json_safe([answer_documents.answer_row(block) for block in analysis.within_blocks])
+        document["methods"] = json_safe(answer_documents.method_rows(analysis))
     return document
 
 
@@ -128,7 +138,7 @@ def trial_row(outcome: SweepOutcome, scored: ScoredTrial) -> TrialRow:
         seed=trial.seed,
         score=outcome.score(scored.losses),
         step=report.step if report else None,
-        metrics=report.metrics if report else {},
+        metrics=trial.metrics_of(report),
         checkpoint=outcome.checkpoint(trial, report.weights if report else None),
         attempts=trial.attempts,
         error=trial.error,
@@ -140,6 +150,10 @@ def trial_row(outcome: SweepOutcome, scored: ScoredTrial) -> TrialRow:
         precision=trial.precision,
         stale=trial.id in outcome.stale,
     )
+    if trial.fold is not None:
+        row["fold"] = trial.fold
+    if constraints_of(outcome.objectives):
+        row["feasible"] = bool(scored.losses) and not scored.violation
     borrowed = needs.borrowed(outcome.borrowed_keys, trial.config)
     if borrowed:
         row["borrowed"] = borrowed
@@ -188,7 +202,7 @@ def _score_intervals(outcome: SweepOutcome, samples: list[Losses]) -> list[float
     bounds = []
     for column, objective in enumerate(outcome.objectives):
         scores = [objective.to_score(sample[column]) for sample in samples]
-        bounds.append(list(intervals.interval(scores)))
+        bounds.append(list(intervals.interval(scores, outcome.replicates.folds)))
     return bounds if len(bounds) > 1 else bounds[0]
 
 

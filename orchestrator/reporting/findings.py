@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from orchestrator.analysis.range_advice import edges
 from orchestrator.analysis.size_effects import SizeEffects
-from orchestrator.analysis.sweep_analysis import Analysis, Cell, best_member, losses_of, params_of
+from orchestrator.analysis.sweep_analysis import Analysis, Cell, best_member, losses_of
 from orchestrator.analysis.time_use import time_use
 from orchestrator.core.formatting import format_bytes, format_count, format_duration, format_params, format_usage
 from orchestrator.core.scoring.configuration import ScoredConfiguration
@@ -18,10 +18,11 @@ from orchestrator.core.trial_record import STATES
 from orchestrator.core.values import format_param, format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.reporting import documents, fit_text, transfer_text
-from orchestrator.reporting.score_text import configuration_scores, format_gap, settings_text
+from orchestrator.reporting.headline import MAX_TIES_NAMED
+from orchestrator.reporting.score_text import format_gap
 from orchestrator.spec.methods import SCHEDULERS
 
-MAX_TIES_NAMED = 3
+MAX_METRICS_NAMED = 6
 
 
 @dataclass(kw_only=True)
@@ -47,46 +48,45 @@ def tally(outcome: SweepOutcome) -> str:
     return text
 
 
-def headline(analysis: Analysis) -> str:
-    """Return the sweep's answer in one line: the best score with its values, or the size of the Pareto front."""
-    outcome = analysis.outcome
-    if outcome.best is None:
-        return no_winner(outcome)
-    if len(outcome.pareto) > 1:
-        return f"{format_count(len(outcome.pareto), 'configuration')} trade {' against '.join(outcome.metrics)}."
-    scores = configuration_scores(outcome, analysis.leader)
-    settings = settings_text(outcome, best_member(analysis.leader), analysis.varied_keys)
-    return f"{scores} with {settings}" if settings else scores
-
-
-def no_winner(outcome: SweepOutcome) -> str:
-    """Return a sentence that says why a sweep has no winner."""
-    if outcome.ranking.awaits_series:
-        return "There is no winner until `objective.series` says which series is the score."
-    if any(scored.losses for scored in outcome.ranking.order):
-        return "There is no winner: every trial with a score failed or diverged."
-    return "No trial has a score."
-
-
 def verdicts(analysis: Analysis) -> Iterator[str]:
-    """Yield the sentences that say how large the winner's lead is, and how far it can be trusted."""
+    """Yield the sentences that follow the headline of a sweep without blocks, or of one block."""
     outcome = analysis.outcome
     unfinished = len(outcome.trials_to_finish)
     if unfinished:
         yield f"The ranking may still change, with {format_count(unfinished, 'trial')} unfinished."
+    yield from _evaluation_sentences(outcome)
     yield from _tied_axis_verdicts(outcome)
-    if not outcome.best or len(outcome.objectives) > 1 or not analysis.rivals:
+    if not outcome.best or len(outcome.objectives) > 1:
         return
-    compares_tuned_cells = analysis.has_search and len(analysis.cells) > 1
+    yield from _constraint_verdicts(outcome)
+    if not analysis.rivals:
+        return
     rival_cell = analysis.best_rival_cell
-    if compares_tuned_cells and rival_cell and losses_of(rival_cell.best):
-        yield _best_cell_verdict(analysis, rival_cell)
+    if outcome.replicates.grid.baseline:
+        return  # the table of cells compares each with the baseline
+    if analysis.has_search and len(analysis.cells) > 1:
+        if rival_cell and losses_of(rival_cell.best):
+            yield _best_cell_verdict(analysis, rival_cell)
+    elif not (analysis.tied or analysis.equals or analysis.clear_lead):  # the headline speaks of those
+        yield from _runner_up_verdict(analysis)
 
-    verdict = _confidence_verdict(analysis) or _equal_scores_verdict(analysis)
-    if verdict is None and not compares_tuned_cells:
-        verdict = _runner_up_verdict(analysis)
-    if verdict:
-        yield verdict
+
+def _evaluation_sentences(outcome: SweepOutcome) -> Iterator[str]:
+    """Yield a sentence with the first metrics of each evaluation of the winner."""
+    winner = outcome.ranking.best
+    for name, result in winner.trial.evaluations_of(winner.report).items() if winner else ():
+        figures = [f"{metric} = {format_value(value)}" for metric, value in result["metrics"].items()]
+        if len(figures) > MAX_METRICS_NAMED:
+            figures = [*figures[:MAX_METRICS_NAMED], f"and {len(figures) - MAX_METRICS_NAMED:,} more"]
+        if figures and name in outcome.evaluations:
+            yield f"Its weights give {', '.join(figures)}."
+
+
+def _constraint_verdicts(outcome: SweepOutcome) -> Iterator[str]:
+    """Yield a sentence if trials are out of contention because they break a constraint."""
+    count = sum(scored.breaks_constraints for scored in outcome.ranking.order)
+    if count:
+        yield f"objective.constraints rule out {count:,} of {format_count(len(outcome.records), 'trial')}."
 
 
 def _tied_axis_verdicts(outcome: SweepOutcome) -> Iterator[str]:
@@ -105,49 +105,19 @@ def _best_cell_verdict(analysis: Analysis, second: Cell) -> str:
     margin = _margin_over(analysis, second.best)
     comparison = f"leads {second_name} by {margin}" if margin else f"ranks before {second_name}"
     if analysis.is_tied(second.best):
-        comparison += ", which is within the noise of the seeds"
+        comparison += f", which is within the noise of the {analysis.outcome.replicates.unit}s"
     return f"With each at its own best settings, {first_name} {comparison}."
 
 
-def _confidence_verdict(analysis: Analysis) -> str | None:
-    """Return a sentence on whether the leader's advantage exceeds the noise between seeds, or None if unknown."""
-    tied = analysis.tied
-    if tied:
-        names = [format_params(params_of(configuration)) for configuration in tied[:MAX_TIES_NAMED]]
-        if len(tied) > MAX_TIES_NAMED:
-            names.append("…")
-        others = format_count(len(tied), "other")
-        return f"The leader cannot be told apart from {others} at 95% confidence: {'; '.join(names)}."
-    lead = analysis.lead(analysis.rivals[0])
-    if lead and lead.low > 0:
-        bounds = f"{format_gap(lead.low)} to {format_gap(lead.high)}"
-        return f"The leader is ahead of the runner-up by {bounds}, at 95% confidence."
-    return None
-
-
-def _equal_scores_verdict(analysis: Analysis) -> str | None:
-    """Return a sentence if other configurations came as far as the leader, with exactly its score."""
-    leader_reach = analysis.leader.reach
-    leader_losses = losses_of(analysis.leader)
-    equals = [
-        other
-        for other in analysis.rivals
-        if best_member(other).may_win and other.reach == leader_reach and losses_of(other) == leader_losses
-    ]
-    if not equals:
-        return None
-    return f"The best score is shared with {format_count(len(equals), 'other configuration')}."
-
-
-def _runner_up_verdict(analysis: Analysis) -> str | None:
-    """Return a sentence on how far the second configuration is behind, or None if it is not behind."""
+def _runner_up_verdict(analysis: Analysis) -> Iterator[str]:
+    """Yield a sentence on how far the second configuration is behind, if it is."""
     runner_up = analysis.rivals[0]
     margin = _margin_over(analysis, runner_up)
     if not margin:
-        return None
+        return
     scored = best_member(runner_up)
     name = scored.trial.id if scored.was_mutated else format_params(analysis.untied(scored.trial.params))
-    return f"The runner-up, {name}, is behind by {margin}."
+    yield f"The runner-up, {name}, is behind by {margin}."
 
 
 def _margin_over(analysis: Analysis, other: ScoredConfiguration) -> str | None:
@@ -179,7 +149,8 @@ def size_verdicts(effects: SizeEffects) -> Iterator[str]:
 
 def advice(analysis: Analysis) -> Iterator[Advice]:
     """Yield what to try next: wider ranges, and more seeds."""
-    yield from edge_advice(analysis)
+    by_arguments = {found.arguments: found for block in analysis.within_blocks for found in edge_advice(block)}
+    yield from by_arguments.values()
     outcome = analysis.outcome
     scheduler_name = outcome.spec.get("scheduler", {}).get("name")
     scheduler = SCHEDULERS.get(scheduler_name, SCHEDULERS["none"])
@@ -187,7 +158,7 @@ def advice(analysis: Analysis) -> Iterator[Advice]:
     if outcome.best and len(outcome.records) > 1 and has_one_seed and not scheduler.mutates:
         yield Advice(
             text="One seed cannot show how much of a gap is noise. Repeat the best",
-            arguments="'seeds={count: 5, top: 3}'",
+            arguments="seeds=auto" if len(outcome.objectives) == 1 else "'seeds={count: 5, top: 3}'",
         )
 
 

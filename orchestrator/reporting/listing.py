@@ -16,6 +16,7 @@ from orchestrator.reporting import documents, findings, score_text
 from orchestrator.store.sweeps import SweepStore, sweeps_in
 
 READER_THREADS = 8
+MAX_DESCRIPTION_LENGTH = 60  # characters
 
 
 class SweepRow(TypedDict):
@@ -34,6 +35,7 @@ class SweepRow(TypedDict):
     updated: float | None  # the time of its last sign of life
     error: str | None  # why its ledger cannot be read
     state: str
+    description: str
     archives: list[str]  # the names of the sweeps that hold its replaced stale trials
 
 
@@ -75,6 +77,7 @@ def _read_row(store: SweepStore) -> SweepRow | None:
         updated=_last_active(history),
         error=None,
         state=_sweep_state(outcome),
+        description=outcome.description,
         archives=archive_names(store.name, history),
     )
     return cast(SweepRow, json_safe(row))
@@ -96,6 +99,7 @@ def _unreadable_row(store: SweepStore, disk: dict[str, int], error: Exception) -
         updated=None,
         error=str(error),
         state="damaged" if isinstance(error, StoreDamaged) else "unreadable",
+        description="",
         archives=[],
     )
 
@@ -128,7 +132,11 @@ def _last_active(history: History) -> float:
 def text(rows: list[SweepRow]) -> str:
     """Return the rows as a table for a terminal."""
     header = ["sweep", "state", "trials ended", "best", "compute", "disk", "last active"]
-    return format_table(header, [_cells(row) for row in rows])
+    if not any(row["description"] for row in rows):
+        return format_table(header, [_cells(row) for row in rows])
+    descriptions = [format_value(" ".join(row["description"].split()), MAX_DESCRIPTION_LENGTH) for row in rows]
+    cells = [[*_cells(row), description] for row, description in zip(rows, descriptions, strict=True)]
+    return format_table([*header, "description"], cells)
 
 
 def _cells(row: SweepRow) -> list[str]:

@@ -58,7 +58,7 @@ class TrialDetails(documents.TrialRow):
 def details(outcome: SweepOutcome, record: TrialRecord) -> TrialDetails:
     """Return the document that `sweep show --json` prints."""
     store = outcome.store
-    ranked_ids = [scored.trial.id for scored in outcome.ranking.order]
+    ranked_ids = _ids_in_block_of(outcome, record)
     stale_reasons = outcome.why_stale(record)
     stale_warnings = [f"It is among the stale trials: {reason}." for reason in stale_reasons]
     checkpoints = [
@@ -80,6 +80,12 @@ def details(outcome: SweepOutcome, record: TrialRecord) -> TrialDetails:
         "reports": [ReportRow(step=report.step, metrics=report.metrics) for report in record.reports],
     }
     return cast(TrialDetails, json_safe(document))
+
+
+def _ids_in_block_of(outcome: SweepOutcome, record: TrialRecord) -> list[str]:
+    """Return the ids of the trials that this one is ranked among, the best first, or none if it is not ranked."""
+    rankings = ([scored.trial.id for scored in block.order] for block in outcome.ranking.within_blocks)
+    return next((ids for ids in rankings if record.id in ids), [])
 
 
 def text(outcome: SweepOutcome, record: TrialRecord, rows: int) -> str:
@@ -109,11 +115,16 @@ def _facts(outcome: SweepOutcome, scored: ScoredTrial, document: TrialDetails) -
     values_from_needed_sweeps = document.get("borrowed", {})
     facts = {
         "State": f"{record.state} ({record.reason})" if record.reason else record.state,
-        "Rank": f"{rank} of {len(outcome.records):,}" if rank else "outside this space",
+        "Rank": f"{rank} of {len(_ids_in_block_of(outcome, record)):,}" if rank else "outside this space",
         "Score": f"{scores} at step {document['step']}" if scores else "none",
         "Values": format_params(record.params | values_from_needed_sweeps),
         "Seed": str(record.seed),
+        "Fold": "" if record.fold is None else str(record.fold),
     }
+    evaluations = record.evaluations_of(scored.report).values()
+    facts["Evaluated"] = format_params(
+        {name: value for found in evaluations for name, value in found["metrics"].items()}
+    )
     if record.starts:
         device = record.ran_on or "an unknown device"
         attempts = format_count(record.attempts, "attempt")

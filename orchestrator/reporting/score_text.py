@@ -31,7 +31,7 @@ def score_cells(outcome: SweepOutcome, configuration: ScoredConfiguration) -> li
     for index, objective in enumerate(outcome.objectives):
         text = format_value(objective.to_score(losses[index])) if losses else "-"
         if len(configuration.samples) > 1:
-            interval = intervals.interval([sample[index] for sample in configuration.samples])
+            interval = intervals.interval([sample[index] for sample in configuration.samples], outcome.replicates.folds)
             text += f" ± {format_gap(interval.half_width)}"
         cells.append(text)
     return cells

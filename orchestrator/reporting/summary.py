@@ -1,17 +1,16 @@
 """Writes a sweep's results, or a fit of scaling laws, as text for a terminal."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from orchestrator.analysis.scaling.fit import Fit
 from orchestrator.analysis.size_effects import size_effects
 from orchestrator.analysis.sweep_analysis import Analysis
-from orchestrator.core.formatting import Table, format_count, format_params, format_table, printable
-from orchestrator.core.scoring.curve import LearningCurve
+from orchestrator.core.formatting import Table, format_params, format_table, printable
 from orchestrator.core.scoring.standing import ScoredTrial
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.outcomes.warnings import ranking_warnings
 from orchestrator.recipes.recipe import Recipe
-from orchestrator.reporting import documents, findings, fit_text, score_text, surplus_text, tables
+from orchestrator.reporting import documents, findings, fit_text, headline, surplus_text, tables
 
 DEFAULT_ROWS = 20
 
@@ -22,17 +21,17 @@ def full(outcome: SweepOutcome, rows: int = DEFAULT_ROWS) -> str:
     The answer comes last, where a terminal leaves it in view.
     """
     analysis = Analysis(outcome)
-    effects = size_effects(analysis)
     paragraphs = [ranking(outcome, rows)]
-    for table in tables.further_tables(analysis, effects, rows):
-        paragraphs.append(f"{table.title}\n{_table_text(table)}")
-    paragraphs.append(_lines(findings.size_verdicts(effects)))
+    for block in analysis.within_blocks:
+        effects = size_effects(block)
+        paragraphs += map(_titled_table, tables.of_block(block, effects, rows))
+        paragraphs.append(_lines(findings.size_verdicts(effects)))
+    paragraphs += map(_titled_table, tables.of_whole_sweep(analysis, rows))
     if outcome.records:
         paragraphs.append(printable(findings.compute_summary(outcome)))
     paragraphs.append(printable(surplus_text.sentence(outcome)))
     paragraphs.append(warning_lines(ranking_warnings(outcome)))
-    verdicts = [printable(verdict) for verdict in findings.verdicts(analysis)]
-    paragraphs.append("\n".join([winner(outcome), *verdicts]))
+    paragraphs.append(answer(analysis))
     for advice in findings.advice(analysis):
         paragraphs.append(f"{printable(advice.text)} with\n  {printable(advice.arguments)}")
     return join_paragraphs(paragraphs)
@@ -43,35 +42,28 @@ def ranking(outcome: SweepOutcome, rows: int = DEFAULT_ROWS) -> str:
     return f"{printable(outcome.name)}: {findings.tally(outcome)}\n\n{_table_text(tables.ranking(outcome, rows))}"
 
 
-def winner(outcome: SweepOutcome) -> str:
-    """Return the lines on the best trial: its score and values, those from sweeps under `needs`, and its weights."""
+def answer(analysis: Analysis) -> str:
+    """Return the headline with the winner's weights and the verdicts. Under `blocks`, each has a paragraph."""
+    paragraphs = []
+    for block in analysis.within_blocks:
+        title, details = headline.headline(block)
+        paragraphs.append(_lines([title, *details, *_facts_of_winner(block.outcome), *findings.verdicts(block)]))
+    if analysis.outcome.blocks:
+        paragraphs.append(printable(headline.over_blocks(analysis).text))
+    return join_paragraphs(paragraphs)
+
+
+def _facts_of_winner(outcome: SweepOutcome) -> Iterator[str]:
+    """Yield the lines on the winner's values from sweeps under `needs`, and on its weights."""
     best = outcome.ranking.best
     if best is None:
-        return findings.no_winner(outcome)
+        return
     row = documents.trial_row(outcome, best)
-    name = f"{row['id']} (stale)" if row["stale"] else row["id"]
-    settings = score_text.settings_text(outcome, best)
-    lines = [printable(f"Best: {name} with {_explained_scores(outcome, best)}  {settings}".rstrip())]
     if outcome.history.scores_last and not outcome.objectives[0].is_at_written:
-        lines.append("Scores are last values, as that is the result this program keeps. `objective.at` overrides that.")
+        yield "Scores are last values, as that is the result this program keeps. `objective.at` overrides that."
     if "borrowed" in row:
-        lines.append(f"From needed sweeps: {format_params(row['borrowed'])}")
-    lines.append(f"Weights: {printable(_weights_text(best, row['checkpoint'], outcome.recipe))}")
-    return "\n".join(lines)
-
-
-def _explained_scores(outcome: SweepOutcome, best: ScoredTrial) -> str:
-    """Return the winner's scores, with the number of reports that they smooth, and with their mean over the seeds."""
-    text = score_text.trial_scores(outcome, best)
-    window = outcome.objectives[0].smooth
-    if window > 1:
-        points = LearningCurve.of(best.trial, outcome.objectives).points
-        scoring_point = next(point for point in points if point.report is best.report)
-        report_count = min(window, scoring_point.position + 1)
-        text += f" (the mean of {format_count(report_count, 'report')})"
-    if outcome.replicates.count > 1:
-        text += f" (over its seeds, {score_text.best_score_text(outcome)})"
-    return text
+        yield f"From needed sweeps: {format_params(row['borrowed'])}"
+    yield f"Weights: {_weights_text(best, row['checkpoint'], outcome.recipe)}"
 
 
 def _weights_text(best: ScoredTrial, address: str | None, recipe: Recipe) -> str:
@@ -117,6 +109,10 @@ def join_paragraphs(paragraphs: Iterable[str]) -> str:
 
 def _lines(texts: Iterable[str]) -> str:
     return "\n".join(printable(text) for text in texts)
+
+
+def _titled_table(table: Table) -> str:
+    return f"{printable(table.title)}\n{_table_text(table)}"
 
 
 def _table_text(table: Table) -> str:

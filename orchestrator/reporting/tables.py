@@ -4,12 +4,16 @@ Each function takes `max_rows`, and the table that it returns says how many rows
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from orchestrator.analysis.baseline import CellResult, cell_results
 from orchestrator.analysis.failures import failure_groups
 from orchestrator.analysis.size_effects import SizeEffects
 from orchestrator.analysis.sweep_analysis import Analysis, best_member, losses_of, params_of
-from orchestrator.core.formatting import Table, format_params
+from orchestrator.core.formatting import Table, format_count, format_params
 from orchestrator.core.scoring.configuration import ScoredConfiguration
+from orchestrator.core.scoring.objective import constraints_of
+from orchestrator.core.scoring.standing import constrained_value
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import format_param, format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
@@ -22,27 +26,39 @@ MAX_CHANGES_SHOWN = 4
 
 
 def ranking(outcome: SweepOutcome, max_rows: int) -> Table:
-    """Return the table of the best trials, with their scores and their values."""
-    shown = outcome.ranking.order[:max_rows]
+    """Return the table of the best trials, with their scores and their values. Each block has its own best."""
+    blocks = outcome.ranking.within_blocks
+    rows_per_block = max(max_rows // len(blocks), 1)
+    ranked = [entry for block in blocks for entry in enumerate(block.order[:rows_per_block], start=1)][:max_rows]
+    shown = [scored for _, scored in ranked]
+    constrained = [metric for metric, _ in constraints_of(outcome.objectives) if metric not in outcome.metrics]
     keys = list(dict.fromkeys(key for scored in shown for key in scored.trial.params))
     has_changes = any(scored.trial.changes for scored in shown)
-    header = ["#", "trial", "state", *outcome.metrics, "step"]
-    if outcome.replicates:
+    header = ["#", "trial", "state", *outcome.metrics, *constrained, "step"]
+    if outcome.replicates.seeds:
         header.append("seed")
+    if outcome.replicates.folds:
+        header.append("fold")
     header += keys
     if has_changes:
         header.append("values changed at step")
 
     rows = []
-    for rank, scored in enumerate(shown, start=1):
+    for rank, scored in ranked:
         trial = scored.trial
         scores = outcome.scores(scored)
         state = f"{trial.state} (stale)" if trial.id in outcome.stale else trial.state
+        if scored.breaks_constraints:
+            state += " (breaks a constraint)"
         row = [str(rank), trial.id, state]
         row += [format_value(scores.get(metric, "-")) for metric in outcome.metrics]
+        values = [constrained_value(scored, metric) for metric in constrained]
+        row += ["-" if value is None else format_value(value) for value in values]
         row.append(format_value(scored.report.step) if scored.report else "-")
-        if outcome.replicates:
+        if outcome.replicates.seeds:
             row.append(str(trial.seed))
+        if outcome.replicates.folds:
+            row.append(str(trial.fold))
         row += _param_cells(trial.params, keys)
         if has_changes:
             row.append(_change_steps(trial))
@@ -50,15 +66,70 @@ def ranking(outcome: SweepOutcome, max_rows: int) -> Table:
     return Table(title="Ranking", header=header, rows=rows, total=len(outcome.records))
 
 
-def further_tables(analysis: Analysis, effects: SizeEffects, max_rows: int) -> list[Table]:
-    """Return the tables that follow the ranking, as far as they apply to this sweep."""
+def of_block(analysis: Analysis, effects: SizeEffects, max_rows: int) -> list[Table]:
+    """Return the tables that compare scores, as far as they apply to a sweep without blocks or to one block."""
     tables = [cells(analysis, max_rows), means(analysis, max_rows)]
     objective = analysis.outcome.objectives[0]
     tables += [transfer_text.table(transfer, objective, max_rows) for transfer in effects.transfers]
     if effects.fit:
         tables.append(fit_text.table(effects.fit, max_rows))
-    tables += [pareto(analysis, max_rows), failures(analysis, max_rows)]
+    tables.append(pareto(analysis, max_rows))
+    return [replace(table, title=titled(table.title, analysis)) for table in tables if table]
+
+
+def of_whole_sweep(analysis: Analysis, max_rows: int) -> list[Table]:
+    """Return the tables that span all blocks, as far as they apply to this sweep."""
+    tables = [against_baseline(analysis, max_rows), mean_ranks(analysis, max_rows), failures(analysis, max_rows)]
     return [table for table in tables if table]
+
+
+def titled(title: str, block: Analysis) -> str:
+    """Return a title with the values of its block, if the sweep has blocks."""
+    return f"{title}, for {format_params(block.block_values)}" if block.block_values else title
+
+
+def against_baseline(analysis: Analysis, max_rows: int) -> Table | None:
+    """Return the table of each cell's difference from the baseline, or None if the sweep has no baseline."""
+    outcome = analysis.outcome
+    grid = outcome.replicates.grid
+    if not grid.baseline or not outcome.records:
+        return None
+    results = cell_results(analysis)
+    shown = results[:max_rows]
+    keys = list(dict.fromkeys([*grid.blocks, *(key for result in shown for key in result.cell.fixed)]))
+    rows = []
+    for result in shown:
+        row = [*_param_cells(result.cell.fixed, keys), *score_cells(outcome, result.cell.best), difference_text(result)]
+        is_noise = result.difference and result.difference.interval and not result.difference.is_clear
+        rows.append([*row, "within noise" if is_noise else ""])
+    title = "Against the baseline, by pairs, with 95% intervals" if outcome.replicates else "Against the baseline"
+    return Table(title=title, header=[*keys, *outcome.metrics, "difference", ""], rows=rows, total=len(results))
+
+
+def difference_text(result: CellResult) -> str:
+    """Return a cell's difference from the baseline, such as `+0.021 (0.004 to 0.038)`."""
+    if result.is_baseline:
+        return "baseline"
+    if result.difference is None:
+        return "-"
+    text = f"{result.difference.value:+.3g}"
+    bounds = result.difference.interval
+    return f"{text} ({format_gap(bounds.low)} to {format_gap(bounds.high)})" if bounds else text
+
+
+def mean_ranks(analysis: Analysis, max_rows: int) -> Table | None:
+    """Return the table of each method's mean rank and wins over the blocks, or None unless there are several."""
+    methods = analysis.outcome.ranking.methods
+    if len(methods) < 2:
+        return None
+    shown = methods[:max_rows]
+    keys = list(dict.fromkeys(key for method in shown for key in method.values))
+    rows = [
+        [*_param_cells(method.values, keys), f"{method.mean_rank:.3g}", f"{method.wins} of {len(method.ranks)}"]
+        for method in shown
+    ]
+    title = f"Mean ranks over {format_count(len(analysis.within_blocks), 'block')}"
+    return Table(title=title, header=[*keys, "mean rank", "wins"], rows=rows, total=len(methods))
 
 
 def cells(analysis: Analysis, max_rows: int) -> Table | None:
@@ -71,7 +142,7 @@ def cells(analysis: Analysis, max_rows: int) -> Table | None:
         return None
     outcome = analysis.outcome
     shown = analysis.cells[:max_rows]
-    keys = list(dict.fromkeys(key for cell in shown for key in cell.fixed))
+    keys = list(dict.fromkeys(key for cell in shown for key in cell.fixed if key not in analysis.block_values))
     rows = []
     for cell in shown:
         best = best_member(cell.best)
@@ -110,8 +181,9 @@ def means(analysis: Analysis, max_rows: int) -> Table | None:
         ]
         for configuration, *other_parts in configurations[:max_rows]
     ]
-    header = [*outcome.metrics, "behind", "seeds", *analysis.varied_keys]
-    return Table(title="Means over seeds, with 95% intervals", header=header, rows=rows, total=len(configurations))
+    units = f"{outcome.replicates.unit}s"
+    header = [*outcome.metrics, "behind", units, *analysis.varied_keys]
+    return Table(title=f"Means over {units}, with 95% intervals", header=header, rows=rows, total=len(configurations))
 
 
 def pareto(analysis: Analysis, max_rows: int) -> Table | None:
@@ -187,6 +259,8 @@ def _gap_to_leader(analysis: Analysis, configuration: ScoredConfiguration) -> st
     if configuration is analysis.leader or not losses or not leader_losses:
         return "-"
     best = best_member(configuration)
+    if best.breaks_constraints:
+        return "breaks a constraint"
     if not best.may_win:
         return best.trial.state
     if configuration.is_stale and not analysis.leader.is_stale:

@@ -26,11 +26,16 @@ def columns(outcome: SweepOutcome) -> Columns:
     """
     trials = documents.trial_rows(outcome)
     has_one_objective = len(outcome.objectives) == 1
-    table: Columns = {"rank": list(range(1, len(trials) + 1))}
+    table: Columns = {
+        "rank": [rank for block in outcome.ranking.within_blocks for rank in range(1, len(block.order) + 1)]
+    }
     table |= _fields(trials, ["id", "state"])
     if has_one_objective:
         table |= _fields(trials, ["score"])
     table |= _fields(trials, ["step", "seed"])
+    for name in ("fold", "feasible"):
+        if any(name in trial for trial in trials):
+            table[name] = [trial.get(name) for trial in trials]
     if not has_one_objective:
         front_ids = set(outcome.pareto)
         table["pareto"] = [trial["id"] in front_ids for trial in trials]

@@ -4,8 +4,10 @@ import contextlib
 import time
 from pathlib import Path
 
+from orchestrator.analysis.sweep_analysis import Analysis
 from orchestrator.core.values import format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome, from_history
+from orchestrator.reporting.answer_documents import answer_row
 from orchestrator.spec.writing import to_yaml
 from orchestrator.tracking.adapter import PARENT_KEY, Refused
 from orchestrator.tracking.tracked_sweep import TrackedSweep, status_of
@@ -41,7 +43,11 @@ def _parent_tags(sweep: TrackedSweep, outcome: SweepOutcome) -> dict[str, str | 
     # None leaves a tag unwritten. But an earlier `sweep run` may have named a winner, which only "" can overwrite.
     no_winner = "" if len(sweep.history.runs) > 1 else None
     winner = outcome.ranking.best
+    answer = answer_row(Analysis(outcome))
+    estimate = answer["estimate"]
     return {
+        "sweep.answer": answer["text"] if outcome.records else no_winner,
+        "sweep.estimate": format_value(estimate["value"]) if estimate else no_winner,
         "sweep.best": outcome.best or no_winner,
         "ray.job_id": sweep.latest_invocation.job,
         "sweep.git": sweep.latest_invocation.git,

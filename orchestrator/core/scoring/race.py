@@ -10,6 +10,7 @@ import statistics
 from collections.abc import Sequence
 
 from orchestrator.core.replicates import MIN_RACE_LENGTH, Replicates
+from orchestrator.core.scoring.noise import ReplicateLosses, noise_of_gaps
 from orchestrator.core.scoring.tolerance import in_units
 
 # A contender stays while an error of so many standard errors in its gap could put it ahead by the tolerance.
@@ -32,7 +33,8 @@ def race(contenders: Sequence[Results], replicates: Replicates) -> list[int]:
     for length in range(1, replicates.count):
         if any(len(results) < count for results, count in zip(contenders, owed, strict=True)):
             break
-        spread = _spread_of_gaps([results[:count] for results, count in zip(contenders, owed, strict=True)])
+        so_far = [_finite_losses(results[:count]) for results, count in zip(contenders, owed, strict=True)]
+        spread = noise_of_gaps(so_far).spread
         close = _close_to_leader({index: contenders[index][:length] for index in remaining}, spread, replicates)
         remaining = [index for index in remaining if index in close or (index in pilots and length < least)]
         if len(remaining) < 2 and length >= least:
@@ -58,21 +60,5 @@ def _close_to_leader(results: dict[int, Results], spread: float, replicates: Rep
     return close
 
 
-def _spread_of_gaps(contenders: Sequence[Results]) -> float:
-    """Return the standard deviation of the gap between two contenders on one replicate, pooled over all of them.
-
-    Each replicate's loss is taken against the contender's earlier ones (a Helmert contrast), and then against the other
-    contenders'. So neither a contender's quality nor a replicate's difficulty counts as noise.
-    """
-    squares = 0.0
-    degrees_of_freedom = 0
-    for position in range(1, max(map(len, contenders))):
-        contrasts = []
-        for results in contenders:
-            losses = [loss for loss in results[: position + 1] if loss is not None and math.isfinite(loss)]
-            if len(losses) > position:
-                contrasts.append((losses[-1] - statistics.fmean(losses[:-1])) * math.sqrt(position / (position + 1)))
-        if len(contrasts) > 1:
-            squares += statistics.variance(contrasts) * (len(contrasts) - 1)
-            degrees_of_freedom += len(contrasts) - 1
-    return math.sqrt(2 * squares / degrees_of_freedom) if degrees_of_freedom else 0.0
+def _finite_losses(results: Results) -> ReplicateLosses:
+    return {position: loss for position, loss in enumerate(results) if loss is not None and math.isfinite(loss)}

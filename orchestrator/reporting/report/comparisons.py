@@ -45,7 +45,7 @@ def cells(analysis: Analysis, shown: Sequence[Cell]) -> Figure:
     """
     rows = []
     for cell in shown:
-        name = _row_name(cell.fixed)
+        name = _row_name({key: value for key, value in cell.fixed.items() if key not in analysis.block_values})
         best_trial = best_member(cell.best).trial
         if stopped_early(best_trial):
             name += f"<br>({best_trial.state} at step {best_trial.reports[-1].step})"
@@ -65,7 +65,9 @@ def means(analysis: Analysis, shown: Sequence[ScoredConfiguration]) -> Figure:
         varied_params = {key: value for key, value in params_of(configuration).items() if key in analysis.varied_keys}
         name = _row_name(varied_params)
         rows.append(_Row(name=name, configuration=configuration, dot_losses=first_losses(configuration)))
-    return _dot_plot(analysis, rows, mean_legend="mean and 95% interval", dot_legend="one seed")
+    return _dot_plot(
+        analysis, rows, mean_legend="mean and 95% interval", dot_legend=f"one {analysis.outcome.replicates.unit}"
+    )
 
 
 def _row_name(params: Mapping[str, object]) -> str:
@@ -109,7 +111,7 @@ def _dot_plot(analysis: Analysis, rows: Sequence[_Row], mean_legend: str, dot_le
         "hovertext": _hover_texts(analysis, configurations),
         "mode": "markers",
     }
-    half_widths = [_half_width(configuration) for configuration in configurations]
+    half_widths = [_half_width(configuration, analysis.outcome.replicates.folds) for configuration in configurations]
     if any(half_widths):
         mean_marks["error_x"] = {"array": half_widths, "color": BLUE}
     layout: PlotlyJson = {
@@ -121,11 +123,11 @@ def _dot_plot(analysis: Analysis, rows: Sequence[_Row], mean_legend: str, dot_le
     return Figure(data=traces, layout=layout, height=120 + 34 * len(rows))
 
 
-def _half_width(configuration: ScoredConfiguration) -> float:
+def _half_width(configuration: ScoredConfiguration, folds: int) -> float:
     """Return half the width of a configuration's 95% interval on the first objective, or zero without repeats."""
     if len(configuration.samples) < 2:
         return 0.0
-    return intervals.interval(first_losses(configuration)).half_width
+    return intervals.interval(first_losses(configuration), folds).half_width
 
 
 def pareto(analysis: Analysis, x_index: int, y_index: int, max_others: int) -> Figure:

@@ -4,13 +4,15 @@ import importlib.resources
 import itertools
 import json
 import re
+import urllib.parse
 from collections.abc import Sequence
+from functools import cached_property
 from html import escape
 from pathlib import Path
 
 from orchestrator.analysis import importance
 from orchestrator.analysis.failures import BAD_STATES
-from orchestrator.analysis.size_effects import size_effects
+from orchestrator.analysis.size_effects import SizeEffects, size_effects
 from orchestrator.analysis.sweep_analysis import Analysis, stopped_early
 from orchestrator.core.errors import SpecError
 from orchestrator.core.formatting import Table, format_count
@@ -27,6 +29,8 @@ MAX_CURVES = 200
 MAX_POINTS = 1500
 MAX_PARALLEL_LINES = 300
 MAX_ROWS = 25
+MAX_CELL_ROWS = 200
+MAX_BLOCKS = 8
 MAX_TREE_ROWS = 60
 MAX_AXES = 24
 MAX_OBJECTIVE_PAIRS = 6
@@ -67,7 +71,6 @@ class Page:
         self.figures: list[Figure] = []
         self._outcome = outcome
         self._analysis = Analysis(outcome)
-        self._effects = size_effects(self._analysis)
         self._scales = [ParamScale(self._analysis, key) for key in self._analysis.varied_keys[:MAX_AXES]]
         # A contender has a score, and has neither failed nor diverged. A whole run is one that did not stop early.
         self._contenders = [scored for scored in outcome.ranking.order if scored.may_win]
@@ -75,10 +78,12 @@ class Page:
         self._has_early_stops = len(self._whole_runs) < len(self._contenders)
         self._has_changed_values = any(record.changes for record in outcome.records)
 
-    def render(self) -> str:
-        """Add all sections, and return the whole page with Plotly's script inside it."""
-        from plotly.offline import get_plotlyjs
+    @cached_property
+    def _effects(self) -> SizeEffects:
+        return size_effects(self._analysis)
 
+    def add_scores(self) -> None:
+        """Add all sections that compare scores. The page must be of a sweep without blocks, or of one block."""
         self.add_scaling_laws()
         self.add_best_settings_by_size()
         self.add_learning_curves()
@@ -88,6 +93,19 @@ class Page:
         self.add_cell_comparisons()
         self.add_means_over_seeds()
         self.add_pareto_front()
+
+    def render(self) -> str:
+        """Add all sections, and return the whole page with Plotly's script inside it."""
+        from plotly.offline import get_plotlyjs
+
+        self.add_comparison_over_cells()
+        blocks = [Page(block) for block in self._outcome.blocks]
+        if not blocks:
+            self.add_scores()
+        for block in blocks[:MAX_BLOCKS]:
+            block.add_scores()
+            self.sections |= {tables.titled(title, block._analysis): body for title, body in block.sections.items()}
+            self.figures += block.figures
         self.add_shared_steps()
         self.add_timeline()
         self.add_failures()
@@ -95,14 +113,16 @@ class Page:
         links = []
         sections = []
         for title, body in self.sections.items():
-            anchor = title.lower().replace(" ", "-")
-            links.append(f'<a href="#{anchor}">{title}</a>')
-            sections.append(f"<section id={anchor}><h2>{title}</h2>{body}</section>")
+            anchor = urllib.parse.quote(title.lower().replace(" ", "-"), safe="", errors="replace")
+            links.append(f'<a href="#{anchor}">{escape(title)}</a>')
+            sections.append(f"<section id={anchor}>{html.tag('h2', title)}{body}</section>")
+        answer = html.answer(self._analysis, [page._effects for page in blocks or [self]])
         data = {"figures": [vars(figure) for figure in self.figures], "table": trial_table(self._outcome)}
         parts = {
             "name": escape(self._outcome.name),
             "summary": escape(self._subtitle()),
-            "answer": html.answer(self._analysis, self._effects) + html.note(self._footnote()),
+            "answer": answer + html.note(findings.compute_summary(self._outcome)),
+            "description": html.description(self._outcome),
             "links": "".join(links),
             "sections": "".join(sections),
             "data": _script_safe_json(data),
@@ -111,6 +131,19 @@ class Page:
         template = importlib.resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
         # All parts go in at once, so that users' text in one of them is never read as a placeholder.
         return PLACEHOLDER.sub(lambda placeholder: parts[placeholder[1]], template)
+
+    def add_comparison_over_cells(self) -> None:
+        """Add the differences from the baseline and the mean ranks over the blocks, if the sweep has those."""
+        differences = tables.against_baseline(self._analysis, MAX_CELL_ROWS)
+        if differences:
+            note = "Each cell's score less the baseline's. The intervals are by pairs, and hold together."
+            self._add_section("Against the baseline", [note], table=differences)
+        ranks = tables.mean_ranks(self._analysis, MAX_CELL_ROWS)
+        if ranks:
+            notes = ["Scores of different blocks do not compare, so only their places are summed up."]
+            if len(self._outcome.blocks) > MAX_BLOCKS:
+                notes.append(f"The figures below are of the first {MAX_BLOCKS} blocks.")
+            self._add_section("Mean ranks", notes, table=ranks)
 
     def add_scaling_laws(self) -> None:
         """Add the fitted laws, if the grid spans a wide range of model sizes."""
@@ -233,8 +266,9 @@ class Page:
         if not shown:
             return
         compares_cells = not analysis.has_search and len(shown) > 1
-        title = "Cell comparisons" if compares_cells else "Means over seeds"
-        note = "Means over seeds, with 95% t-intervals. A gap is within noise when Welch's test cannot show it."
+        units = f"{self._outcome.replicates.unit}s"
+        title = "Cell comparisons" if compares_cells else f"Means over {units}"
+        note = f"Means over {units}, with 95% t-intervals. A gap is within noise when a paired test cannot show it."
         self._add_section(title, [note], [comparisons.means(analysis, shown)], tables.means(analysis, MAX_ROWS))
 
     def add_pareto_front(self) -> None:
@@ -296,13 +330,6 @@ class Page:
             direction = "minimize" if objective.minimize else "maximize"
             goals.append(f"{direction} {objective.metric}")
         return f"{format_count(len(outcome.records), 'trial')} to {' and '.join(goals)}: {findings.tally(outcome)}"
-
-    def _footnote(self) -> str:
-        """Return the small print under the answer: the winner's id, unless a front has several, and the compute."""
-        outcome = self._outcome
-        compute = findings.compute_summary(outcome)
-        has_single_winner = outcome.best is not None and len(outcome.pareto) < 2
-        return f"Best trial: {outcome.best}. {compute}" if has_single_winner else compute
 
 
 def _sampling_notes(shown: int, total: int) -> list[str]:
