@@ -43,8 +43,9 @@ def results(
     from orchestrator.reporting import documents, markup, summary, tabular
     from orchestrator.reporting.paper_table import paper_tables
 
-    if sum([json, csv, table_format is not None]) > 1:
-        raise SpecError("Give only one of --json, --csv and --format.")
+    outputs = [option for option, given in {"--json": json, "--csv": csv, "--format": table_format}.items() if given]
+    if len(outputs) > 1:
+        raise SpecError(f"Give {outputs[0]} or {outputs[1]}, not both.")
     if columns is not None and not table_format:
         raise SpecError("--columns chooses the metrics of --format markdown or --format latex. Add one of those.")
     outcome = lookup.read_outcome(spec, overrides or ())

@@ -76,7 +76,7 @@ def accept(journal: Journal, judge: Staleness, stale: Sequence[Member]) -> None:
 def review_evaluations(
     review: EvaluationReview, members: Sequence[Member], on_stale: OnStale, emit: Callable[[Record], None]
 ) -> None:
-    """Set aside the stored evaluations that no longer hold, so that they run again, unless the user vouches for them."""
+    """Set aside the stored evaluations that no longer hold, so that they run again, unless the user accepts them."""
     if on_stale is OnStale.ACCEPT:
         for acceptance in review.acceptances(members):
             emit(acceptance)

@@ -37,7 +37,7 @@ class FeasibleRivals:
             del self._rivals[next(iter(self._rivals))]
 
     def are_ahead_of(self, trial: Candidate) -> bool:
-        """Tell whether at least half of the rivals that came as far as this trial were better there, and at least one."""
+        """Tell whether at least half of the rivals that came as far as this trial, and at least one, were better."""
         losses = [rival.loss_at(trial.reached) for rival in self._rivals if rival is not trial]
         known = [loss for loss in losses if loss is not None]
         ahead = sum(loss < trial.running_losses[-1] for loss in known)

@@ -179,8 +179,11 @@ class TrialLifecycle:
         A trial whose standing depends on evaluations stays active until those have ended, and is concluded then.
         """
         self.budget.note(trial)
+        self.roster.deactivate(trial)
         self.sharing.note(trial)
-        if not self.evaluations.queue_deciding(trial):
+        if self.evaluations.queue_deciding(trial):
+            self.roster.activate(trial)
+        else:
             self.conclude(trial)
 
     def conclude(self, trial: Candidate) -> None:

@@ -30,7 +30,7 @@ def planned_trials(spec):
         if planned.cell.size() == planned.size:
             points = list(planned.cell.points())
         for place, point in enumerate(points):
-            yield from (spec.trial(planned.cell, point, seed, place) for seed in spec.replicates.seeds or [None])
+            yield from (spec.trial(planned.cell, point, replicate, place) for replicate in spec.replicates.in_order)
 
 
 def write(source, train, weights=None, slots=4, extra=()):
@@ -43,7 +43,8 @@ def write(source, train, weights=None, slots=4, extra=()):
     journal, free = Journal(store), [START] * slots
     objectives = [objective.model_dump() for objective in spec.settings.objective]
     asked = writing.merged(spec.document), objectives, list(spec.replicates.seeds), spec.total
-    journal.emit(Run(*asked, "0" * 32, START, [], "here", None, "c0ffee", {"torch": "2.13"}))
+    comparison = spec.replicates.stored()
+    journal.emit(Run(*asked, "0" * 32, START, [], "here", None, "c0ffee", {"torch": "2.13"}, comparison=comparison))
     for trial in planned_trials(spec):
         outcome = train({key.removeprefix("params."): value for key, value in trial.params.items()}, trial.seed)
         reports, state, error = outcome if isinstance(outcome, tuple) else (outcome, "completed", None)

@@ -22,7 +22,7 @@ BLOCKS = {
     if re.search(r"^(recipe|extends):", block, re.MULTILINE)
 }
 TABLE = "id,parent_id,text,label,instruction,output\n" + "".join(
-    f"{n},{n - 1 if n % 2 else ''},good,{n % 2},hello,hi\n" for n in range(20)
+    f"{n},{n - 1 if n % 2 else ''},good {n},{n % 2},hello {n},hi\n" for n in range(20)
 )
 
 

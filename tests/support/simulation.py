@@ -26,6 +26,7 @@ class Killed(BaseException):
 
 def main(params, trial):
     """The spec needs a function. A curve stands in for it."""
+    return trial.fold
 
 
 @dataclass
@@ -89,13 +90,15 @@ class Simulation:
             0,
         )
 
+        replicate = {"seed": job.task.seed} | ({"fold": job.task.fold} if job.task.folds else {})
+
         def tell(message):
             return self.coordinator.handle(attempt, message)
 
         for step in range(state["step"] + 1, self.steps + 1):
             state["step"], reports, name = step, reports + 1, f"step-{step}.{job.start_count}.1"
             try:
-                metrics = self.curve({**params, "seed": job.task.seed}, step, state)
+                metrics = self.curve({**params, **replicate}, step, state)
             except Exception as error:
                 tell(Failed(repr(error)))
                 break

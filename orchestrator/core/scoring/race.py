@@ -13,9 +13,8 @@ from orchestrator.core.replicates import MIN_RACE_LENGTH, Replicates
 from orchestrator.core.scoring.noise import ReplicateLosses, noise_of_gaps
 from orchestrator.core.scoring.tolerance import in_units
 
-# A contender stays while an error of so many standard errors in its gap could put it ahead by the tolerance.
-STANDARD_ERRORS = 1.8
-DEFAULT_TOLERANCE = 0.5  # in standard deviations of the gap between two runs
+MISS_RATE = 0.05  # the chance that a round drops a contender which is ahead of the leader by the tolerance
+DEFAULT_TOLERANCE = 0.4  # in standard deviations of the gap between two runs
 
 # The loss of each replicate that has ended, in order. It is None after a failure, and infinite after a divergence.
 Results = Sequence[float | None]
@@ -30,12 +29,14 @@ def race(contenders: Sequence[Results], replicates: Replicates) -> list[int]:
     pilots = range(min(MIN_RACE_LENGTH, len(contenders)))
     owed = [least if index in pilots else 1 for index in range(len(contenders))]
     remaining = list(range(len(contenders)))
+    standard_errors = -statistics.NormalDist().inv_cdf(MISS_RATE / max(len(contenders) - 1, 1))
     for length in range(1, replicates.count):
         if any(len(results) < count for results, count in zip(contenders, owed, strict=True)):
             break
         so_far = [_finite_losses(results[:count]) for results, count in zip(contenders, owed, strict=True)]
         spread = noise_of_gaps(so_far).spread
-        close = _close_to_leader({index: contenders[index][:length] for index in remaining}, spread, replicates)
+        results = {index: contenders[index][:length] for index in remaining}
+        close = _close_to_leader(results, spread, standard_errors, replicates)
         remaining = [index for index in remaining if index in close or (index in pilots and length < least)]
         if len(remaining) < 2 and length >= least:
             break
@@ -44,7 +45,9 @@ def race(contenders: Sequence[Results], replicates: Replicates) -> list[int]:
     return owed
 
 
-def _close_to_leader(results: dict[int, Results], spread: float, replicates: Replicates) -> set[int]:
+def _close_to_leader(
+    results: dict[int, Results], spread: float, standard_errors: float, replicates: Replicates
+) -> set[int]:
     """Return the leader, and the contenders that may still be better than it by more than the tolerance."""
     losses = {index: [loss for loss in row if loss is not None] for index, row in results.items()}
     means = {index: statistics.fmean(row) for index, row in losses.items() if row and math.inf not in row}
@@ -54,7 +57,7 @@ def _close_to_leader(results: dict[int, Results], spread: float, replicates: Rep
     tolerance = in_units(replicates.tolerance, means[leader]) if replicates.tolerance else DEFAULT_TOLERANCE * spread
     close = {leader}
     for index, mean in means.items():
-        possible_lead = STANDARD_ERRORS * spread / math.sqrt(len(losses[index])) - (mean - means[leader])
+        possible_lead = standard_errors * spread / math.sqrt(len(losses[index])) - (mean - means[leader])
         if possible_lead > tolerance:
             close.add(index)
     return close

@@ -15,6 +15,7 @@ from orchestrator.core.scoring.finalists import replicates_owed
 from orchestrator.core.scoring.objective import Losses, Objective
 from orchestrator.core.scoring.standing import FULL_RUN, ScoredTrial, score_trial
 from orchestrator.core.scoring.state import awaits_choice_of_series
+from orchestrator.core.scoring.target import falls_short_of_target, losses_on_target
 from orchestrator.core.trial_record import TrialRecord
 
 
@@ -144,6 +145,10 @@ def _choose_finalists(
         members.setdefault(item.trial.group, []).append(item)
         if replicates.position_of(item.trial) == 0 and item.trial.state == "completed" and item.may_win:
             firsts.append(replace(item, is_stale=False))
+    for first in firsts:  # one that its repeats have taken off the target leaves its place to the next
+        trials = [member.trial for member in members[first.trial.group]]
+        if losses_on_target(first.trial, objectives) and falls_short_of_target(trials, objectives):
+            replicates = replace(replicates, top=(replicates.top or 0) + 1)
     return replicates_owed(_rank_within_block(firsts, objectives, NO_REPLICATES).order, members, replicates)
 
 

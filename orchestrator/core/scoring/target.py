@@ -31,8 +31,8 @@ def losses_on_target(
     """Return the trial's losses if it may win, and its score meets every `objective.target` and cannot get worse.
 
     So under `at: last`, or while the smoothing window is not full, the trial must have completed, and likewise with
-    constraints or evaluated objectives. The result is None
-    otherwise, and if no target is set. `arriving` is a report that is about to be recorded, and counts too.
+    constraints or evaluated objectives. The result is None otherwise, and if no target is set. `arriving` is a report
+    that is about to be recorded, and counts too.
     """
     if not has_target(objectives) or trial.state in ("failed", "diverged"):
         return None
