@@ -12,13 +12,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import cast
+from typing import TypeVar, cast
 
 import ray
 from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.core.assignment import Assignment, Storage
+from orchestrator.core.evaluation import Measurements
 from orchestrator.core.messages import (
     Action,
     Alive,
@@ -43,6 +44,8 @@ from orchestrator.store.backends.protocol import LONGEST_OUTAGE
 from orchestrator.store.cache import SharedCache
 from orchestrator.trial.ranks import Ranks
 from orchestrator.trial.reporter import TrialStopped
+
+Value = TypeVar("Value")
 
 FLUSH_EVERY = 0.25  # seconds between two batches
 PUBLISH_POSITION_EVERY = 2.0  # seconds
@@ -204,6 +207,9 @@ class MailboxLink:
             message.path = redact(message.path)
         elif isinstance(message, Params):
             message.values = {redact(name): redact(value) for name, value in message.values.items()}
+        elif isinstance(message, Measurements):
+            message.metrics = self._with_redacted_names(message.metrics)
+            message.intervals = self._with_redacted_names(message.intervals)
         else:
             self._redact_metric_names(message)
         return message
@@ -224,8 +230,9 @@ class MailboxLink:
             ]
             message.reader_state = message.reader_state | {"unreported": unreported}
 
-    def _with_redacted_names(self, metrics: dict[str, float]) -> dict[str, float]:
-        objectives = self._assignment.judging.objectives
+    def _with_redacted_names(self, metrics: dict[str, Value]) -> dict[str, Value]:
+        evaluation = self._assignment.task.evaluation
+        objectives = evaluation.required if evaluation else self._assignment.judging.objectives
         return {name if name in objectives else self._redact_name(name): value for name, value in metrics.items()}
 
 

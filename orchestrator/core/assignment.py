@@ -70,6 +70,7 @@ class Task:
     data_revision: int = 0  # of its recipe, which keeps data that an older revision prepared from being used
     fold: int | None = None  # under `folds`, the one that the trial holds out, from 0
     folds: int | None = None
+    refers_to_fold: bool = False  # some key of the spec holds `${fold}`
     evaluation: EvaluationTask | None = None  # is set if the trial's stored weights are evaluated, and nothing trains
 
     @property

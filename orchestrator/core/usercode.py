@@ -87,7 +87,16 @@ def _module_among(modules: Mapping[str, ModuleType], file: str) -> ModuleType | 
 def load(reference: str) -> Any:
     """Import the file of a reference `FILE.py:NAME`, and return the object that it names."""
     file, _, name = reference.rpartition(":")
-    module = _import_file(Path(file))
+    return _member(_import_file(Path(file)), file, name)
+
+
+def load_without_cache(reference: str) -> Any:
+    """Do as `load` does, but go only by `sys.modules`, and keep no reference to the module."""
+    file, _, name = reference.rpartition(":")
+    return _member(_import_file.__wrapped__(Path(file)), file, name)
+
+
+def _member(module: ModuleType, file: str, name: str) -> Any:
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:

@@ -70,6 +70,7 @@ def build_assignment(
             seed=trial.seed,
             fold=trial.fold,
             folds=trial.folds,
+            refers_to_fold=trial.refers_to_fold,
             config=trial.config.model_dump(by_alias=True, exclude_unset=True),
             shown_config={} if trial.recipe.takes_params else trial.shown(),
             params=trial.params,

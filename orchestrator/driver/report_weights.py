@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from orchestrator.core.messages import FinalSave, Reported
 from orchestrator.core.records import Checkpoint, FinalWeights, Record, Report, Unsaved
 from orchestrator.core.scoring.curve import CurvePoint, LearningCurve
-from orchestrator.core.scoring.objective import Objective
+from orchestrator.core.scoring.objective import Objective, reported_objectives
 from orchestrator.core.trial_record import TrialRecord
 
 
@@ -34,7 +34,7 @@ class ReportWeights:
         self._before_first_offer = []
         self._best_with_new_weights = None
 
-    def note_offer(self, message: Reported, report: Report) -> list[Record]:
+    def note_offer(self, message: Reported, report: Report, objectives: Sequence[Objective]) -> list[Record]:
         """Mark a function's report as unsaved if it offers no weights, although others do.
 
         `report` is about to be recorded. At the first offer, the result marks the reports before it.
@@ -43,7 +43,8 @@ class ReportWeights:
             return []
         if message.returned:  # a return value has no way to offer any
             self._has_returned = True
-            report.unsaved = any(earlier.unsaved for earlier in self._trial.reports)
+            needs_weights = self._has_offered and not reported_objectives(objectives)  # they are what is scored
+            report.unsaved = needs_weights or any(earlier.unsaved for earlier in self._trial.reports)
             return []
         if not report.weights:
             report.unsaved = self._has_offered
@@ -102,6 +103,8 @@ def _owner_of(
     That is the last, unless the program has gone back to its best state. A program that says that it is scored by its
     last value has evaluated what it saved.
     """
+    if not reported_objectives(objectives):
+        return len(trial.reports) - 1 if trial.reports else None
     unsmoothed = [objective.model_copy(update={"smooth": 1}) for objective in objectives]
     curve = LearningCurve(unsmoothed, trial.reports, rule="best")
     if curve.best is None:

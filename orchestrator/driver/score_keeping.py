@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from orchestrator.core.messages import FinalSave, Reported
 from orchestrator.core.records import Checkpoint, Report, ScoredAtLast, SeriesRead, Unsaved
+from orchestrator.core.scoring.objective import reported_objectives
 from orchestrator.core.series import SERIES_FILE
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.driver import series_choices
@@ -65,7 +66,8 @@ class ScoreKeeper:
 
     def note_returned(self, attempt: Attempt, returned: Report) -> None:
         """Take in what a function has returned, before that is recorded as its last report."""
-        if folds.is_result_of_folds(attempt.trial.record, returned, self._objectives[0].metric):
+        reported = reported_objectives(self._objectives)
+        if reported and folds.is_result_of_folds(attempt.trial.record, returned, reported[0].metric):
             self.handle(attempt, ScoredAtLast(id=attempt.id))
 
     def wants_weights(self, attempt: Attempt, message: Reported, report: Report) -> bool:
@@ -79,7 +81,7 @@ class ScoreKeeper:
             may_give_score = keeps_best and weights.may_give_score(message, report, self._objectives)
             attempt.held_weights = weights.held
         elif not recipe.saves_on_request:
-            for record in weights.note_offer(message, report):
+            for record in weights.note_offer(message, report, self._objectives):
                 self._journal.emit(record)
         if not report.weights:
             return False
@@ -108,13 +110,14 @@ class ScoreKeeper:
 
     def _look_for_folds(self, record: TrialRecord) -> None:
         """Score a function's own reports by their mean if they are folds, or offer that if it has given none."""
-        objective = self._objectives[0]
-        if record.scored_at_last:
+        reported = reported_objectives(self._objectives)
+        if record.scored_at_last or not reported:
             return
+        objective = reported[0]
         if folds.ends_with_mean_of_folds(record, self._records(), objective.metric):
             self._journal.emit(ScoredAtLast(id=record.id))
             return
-        offer = folds.series_of_folds(record, objective) if len(self._objectives) == 1 else None
+        offer = folds.series_of_folds(record, objective) if len(reported) == 1 else None
         if offer:
             store = self._journal.store
             store.files.write(store.trial_folder(record.id, SERIES_FILE), offer.stored_values)

@@ -146,6 +146,10 @@ class Recipe(Generic[Config]):
         """Return a sentence on what the spec lacks for each trial to hold out its fold, or None if it lacks nothing."""
         return None if self.splits_folds else f"The recipe {self.name} cannot divide its data into folds."
 
+    def keys_that_need_folds(self, config: Config, inputs: Mapping[str, InputFile]) -> Iterable[str]:
+        """Return the keys that hold a placeholder such as `{trial.fold}`, which is a mistake without `folds`."""
+        return ()
+
     def doubts_about_winner(self, metrics: Mapping[str, float]) -> Iterable[str]:
         """Return a sentence for each sign that the best trial has learned nothing, given the report that it won by."""
         return ()

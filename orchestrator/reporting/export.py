@@ -22,8 +22,8 @@ from orchestrator.reporting.provenance import provenance, stage_rows
 from orchestrator.reporting.trial_spec import StandaloneSpec
 from orchestrator.spec import loading
 from orchestrator.spec.writing import to_yaml
-from orchestrator.store.migrations import format1_checkpoints
-from orchestrator.store.sweeps import OUTPUT_SNAPSHOT, SweepStore
+from orchestrator.store.sweeps import SweepStore
+from orchestrator.store.workspace import remove_private_files
 
 SPEC = "spec.yaml"
 PROVENANCE = "provenance.json"
@@ -352,8 +352,7 @@ def _copy_weights(weights: Weights, draft: Path, reserved_names: Collection[str]
     copied_names = {path.relative_to(target).as_posix() for path in target.rglob("*")}
     if stored_names - copied_names:
         raise SweepError("The running sweep deleted these weights while they were copied. Export again.")
-    (target / format1_checkpoints.UNREPORTED_FILE).unlink(missing_ok=True)
-    shutil.rmtree(target / OUTPUT_SNAPSHOT, ignore_errors=True)
+    remove_private_files(target)
 
 
 def _json_text(document: object) -> str:

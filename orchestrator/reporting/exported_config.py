@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.usercode import CONFIG_KEY
+from orchestrator.recipes.placeholders import fold_values
 from orchestrator.recipes.script.config_files.config_file import REDACTED, ConfigFile
 from orchestrator.store.sweeps import SweepStore
 
@@ -45,6 +46,7 @@ def exported_config(
         "seed": str(record.seed),
         "folder": OUTPUT_FOLDER,
         "checkpoint": f"{OUTPUT_FOLDER}/checkpoint",
+        **fold_values(record.fold, settings.get("folds")),
     }
     filled = ConfigFile(name, text).for_trial(settings.get("params", {}), trial_values)
     path = f"{CONFIG_KEY}/{name}" if name in taken_names else name

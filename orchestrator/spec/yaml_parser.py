@@ -21,7 +21,7 @@ SUPPORTED_TAGS = ("", "!", "str", "int", "float", "bool", "null", "seq", "map")
 BACKSLASH_OR_SURROGATE_PAIR = r"\\\\|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 UNQUOTED_REFERENCE = r"""(?<!["'])\$\{"""
 # The name between the braces of a placeholder that a trial fills in, such as `{trial.seed}` or `{params:hydra}`.
-PLACEHOLDER_NAME = r"(?:trial\.\w+|params(?::\w+)?)"
+PLACEHOLDER_NAME = r"(?:trial\.\w+|weights|params(?::\w+)?)"
 UNQUOTED_PLACEHOLDER = rf"""(?<![^\s\[,])[^\s\[,"']*(?<!\$)\{{{PLACEHOLDER_NAME}\}}[^\s\],}}]*"""
 NON_BREAKING_SPACE = "\xa0"
 

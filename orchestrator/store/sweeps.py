@@ -127,6 +127,10 @@ class SweepStore:
         """Return the name in the store of a trial's folder, or of something beneath that."""
         return "/".join((self.name, "trials", trial, *parts))
 
+    def attempt_folder(self, trial: str, evaluation: str | None = None) -> str:
+        """Return the name in the store of the folder with the logs and outputs of a trial, or of its evaluation."""
+        return self.trial_folder(trial, "evaluations", evaluation) if evaluation else self.trial_folder(trial)
+
     def checkpoint(self, trial: str, name: str) -> str:
         """Return the name in the store of a checkpoint's folder."""
         return self.trial_folder(trial, "checkpoints", name)
@@ -149,9 +153,9 @@ class SweepStore:
             return None
         return f"{address} is missing"
 
-    def log_files(self, trial: str, rank: int = 0) -> dict[str, int]:
+    def log_files(self, trial: str, rank: int = 0, evaluation: str | None = None) -> dict[str, int]:
         """Return the size of each log file of one rank, by its name in the store, oldest first."""
-        folder = self.trial_folder(trial, "logs")
+        folder = f"{self.attempt_folder(trial, evaluation)}/logs"
         sizes = self.files.list(folder)
         names = [name for name in sizes if name.startswith(f"rank-{rank}.")]
         names.sort(key=lambda name: (len(name), name))  # so that attempt 10 follows attempt 9

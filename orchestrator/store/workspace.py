@@ -16,38 +16,42 @@ from orchestrator.core.permissions import follow_umask
 from orchestrator.core.values import digest
 from orchestrator.store import mirror
 from orchestrator.store.backends.disk import disk_errors, files_under
-from orchestrator.store.sweeps import SweepStore
+from orchestrator.store.sweeps import OUTPUT_SNAPSHOT, SweepStore
+from orchestrator.store.migrations import format1_checkpoints
 
 SPARE_DISK_BYTES = 2**30  # queued uploads leave this much free, beside room for the next checkpoint
 POLL_INTERVAL = 0.1
 
 
 class Workspace:
-    """A worker's side of the store, for one attempt at one trial.
+    """A worker's side of the store, for one attempt at one trial or at one of its evaluations.
 
     With a store in a folder it works in place. With S3 it works in a scratch folder that the ranks of a node share,
     and uploads on a thread unless `background` is false.
 
     Attributes:
         remote: Whether the store is on S3.
-        root: The trial's folder in the store, or the scratch folder.
+        root: The folder of the trial or the evaluation in the store, or the scratch folder.
         is_transferring: Whether files are on their way to or from S3.
         on_outputs: A hook that is given `outputs` when that is first asked for.
     """
 
-    def __init__(self, store: SweepStore, trial: str, attempt_id: str, background: bool = True) -> None:
+    def __init__(self, store: SweepStore, trial: str, attempt_id: str, background: bool = True, evaluation: str | None = None) -> None:
         self.store = store
         self.files = store.files
         self.trial = trial
-        folder_in_store = self.files.local(store.trial_folder(trial))
+        self._folder = store.attempt_folder(trial, evaluation)
+        self._is_evaluation = evaluation is not None
+        folder_in_store = self.files.local(self._folder)
         self.remote = folder_in_store is None
-        self._scratch_prefix = f"sweep-{trial}-{digest(store.address)}"
-        self.root = folder_in_store or Path(tempfile.gettempdir(), f"{self._scratch_prefix}-{attempt_id}")
+        self._scratch_prefix = f"sweep-{trial}-{digest([store.address, evaluation] if evaluation else store.address)}"
+        self._scratch = Path(tempfile.gettempdir(), f"{self._scratch_prefix}-{attempt_id}")
+        self.root = folder_in_store or self._scratch
         self.is_transferring = False
         self.on_outputs: Callable[[Path], object] = lambda folder: None
         self._upload_thread = concurrent.futures.ThreadPoolExecutor(1) if self.remote and background else None
         self._pending_uploads: deque[concurrent.futures.Future[None]] = deque()
-        self._mirror = mirror.Mirror(self.files, self.root, store.trial_folder(trial))
+        self._mirror = mirror.Mirror(self.files, self.root, self._folder)
         self._is_mirroring = False
         self._is_first_attempt = False
         self._has_artifacts = False
@@ -58,15 +62,29 @@ class Workspace:
         `mirrors` is true for one rank on each node. With a store on S3, that rank removes the scratch folders of
         earlier attempts, and starts a thread that uploads the logs and outputs at intervals.
         """
-        self._is_first_attempt = start == 1
+        self._is_first_attempt = start == 1 or self._is_evaluation  # an evaluation takes over nothing
         self._is_mirroring = mirrors and self.remote
-        if not self._is_mirroring:
-            return
-        if not self._is_first_attempt:  # killed workers may have left their scratch folders
-            for scratch in self.root.parent.glob(f"{self._scratch_prefix}-*"):
-                if scratch != self.root:
+        may_find_scratch = self._is_evaluation or (self.remote and start > 1)
+        if mirrors and may_find_scratch:  # killed workers may have left their scratch folders
+            for scratch in self._scratch.parent.glob(f"{self._scratch_prefix}-*"):
+                if scratch != self._scratch:
                     _remove_scratch_folder(scratch)
-        self._mirror.start()
+        if self._is_mirroring:
+            self._mirror.start()
+
+    def clear_evaluation(self) -> None:
+        """Delete all that earlier attempts at this evaluation have left in the store."""
+        assert self._is_evaluation
+        self._transfer(lambda: self.files.delete(self._folder))
+
+    def copy_of_weights(self, trial: str, name: str) -> Path:
+        """Return a new copy of a checkpoint, as an export lays it out. It lies outside the store, until `close`."""
+        copy = self._scratch / "weights"
+        with disk_errors(self._scratch):
+            self._scratch.mkdir(0o700, exist_ok=True)
+        self._transfer(lambda: self.files.download(self.store.checkpoint(trial, name), copy))
+        remove_private_files(copy)
+        return copy
 
     @functools.cached_property
     def outputs(self) -> Path:
@@ -116,7 +134,7 @@ class Workspace:
         `staged` comes from `staging`, and is removed afterwards. With an upload thread this returns before the upload,
         and `done` is called on that thread.
         """
-        folder = self.store.checkpoint(self.trial, name)
+        folder = f"{self._folder}/checkpoints/{name}"
         staged_files = files_under(staged)
 
         def upload() -> None:
@@ -144,7 +162,7 @@ class Workspace:
                 scratch = Path(tempfile.mkdtemp(dir=self._make_folder("artifacts")))
                 source = scratch / "copy"
                 _copy_file_or_folder(path, source)
-        stored_name = self.store.trial_folder(self.trial, "artifacts", name)
+        stored_name = f"{self._folder}/artifacts/{name}"
         if source.is_file():
             sources = {stored_name: source}
         else:
@@ -196,6 +214,8 @@ class Workspace:
         self._mirror.stop()
         if not self.remote:
             follow_umask(self.root / "outputs")
+            if self._is_evaluation:
+                _remove_scratch_folder(self._scratch)
         if self.remote and self.root.exists():
             self._transfer(lambda: self._mirror.update(at_rest=True))
             _remove_scratch_folder(self.root)
@@ -249,6 +269,12 @@ class Workspace:
             action()
         finally:
             self.is_transferring = False
+
+
+def remove_private_files(checkpoint: Path) -> None:
+    """Remove from a copy of a checkpoint the files that only the sweep needs."""
+    (checkpoint / format1_checkpoints.UNREPORTED_FILE).unlink(missing_ok=True)
+    shutil.rmtree(checkpoint / OUTPUT_SNAPSHOT, ignore_errors=True)
 
 
 def _total_size(paths: Iterable[Path]) -> int:

@@ -6,6 +6,7 @@ import threading
 from orchestrator.core.errors import TrialError
 from orchestrator.core.messages import Answer, Message, ReadsSeen, Reported, RunWarning, SyncRequest
 from orchestrator.core.reads import Read
+from orchestrator.trial.folds import without_folds
 from orchestrator.trial.inputs import InputGuard
 from orchestrator.trial.link import Link
 from orchestrator.trial.ranks import Ranks
@@ -75,6 +76,7 @@ class Channel:
 
     def _news(self, reads: list[Read]) -> list[Message]:
         """Return the messages about these reads, and about the files that were edited since the last call."""
+        reads = without_folds(reads)
         messages: list[Message] = [ReadsSeen(reads)] if reads else []
         while self.inputs.reads.edited:
             path = self.inputs.reads.edited.pop()

@@ -19,6 +19,7 @@ from orchestrator.store.workspace import Workspace
 from orchestrator.trial import output_snapshot
 from orchestrator.trial.channel import Channel
 from orchestrator.trial.dependencies.shared_folders import find_or_build, shared_key
+from orchestrator.trial.folds import FOLD_ACCESS, asks_for_fold
 from orchestrator.trial.forks import Forks
 from orchestrator.trial.inputs import InputGuard
 from orchestrator.trial.link import Link
@@ -40,6 +41,7 @@ class CachedValue(Generic[Built]):
 
     value: Built
     reads: Collected  # what its build accessed, which counts for each trial that uses the value
+    fold: int | None = None  # the one that its build asked for, if it did
 
 
 class TrialContext:
@@ -112,6 +114,17 @@ class TrialContext:
         """Send a message to the driver if this is rank 0, and do nothing on the other ranks."""
         self.channel.tell_from_rank_zero(message)
 
+    def ask_for_fold(self) -> int | None:
+        """Return the trial's fold, and note that whatever is being computed rests on it."""
+        if self.task.fold is not None:
+            self.inputs.reads.replay([FOLD_ACCESS])
+        return self.task.fold
+
+    def copy_of_weights(self) -> Path:
+        """Return a folder with the weights that this attempt evaluates. Nothing that is done to it reaches the store."""
+        assert self.resume.source is not None
+        return self.workspace.copy_of_weights(*self.resume.source)
+
     def log_artifact(self, path: str | os.PathLike[str], name: str | None = None) -> None:
         """Copy a file or a folder among the trial's artifacts. See `Trial.log_artifact`."""
         self.channel.require_open()
@@ -128,13 +141,16 @@ class TrialContext:
     def cached(self, key: Hashable, build: Callable[[], Built]) -> Built:
         """Return the object that the worker keeps under this key, built if need be. See `Trial.cached`."""
         reads = self.inputs.reads
+        if key in self.worker_cache and self.worker_cache[key].fold not in (None, self.task.fold):
+            self.worker_cache.drop([key])
         if key not in self.worker_cache:
             self.channel.require_open()
             measuring = self.worker_cache.measuring(key)
             with measuring, separate_randomness(seed=0), self._outliving_trial(), reads.collecting() as seen:
                 built = build()
             self.inputs.check(starting=True)  # an object built from a changed input must not be kept
-            self.worker_cache[key] = CachedValue(value=built, reads=seen)
+            fold = self.task.fold if asks_for_fold(seen) else None
+            self.worker_cache[key] = CachedValue(value=built, reads=seen, fold=fold)
         entry: CachedValue[Built] = self.worker_cache[key]
         reads.replay(entry.reads)
         return entry.value

@@ -44,6 +44,8 @@ def has_content(path: str, content: str, stamp: PathStamp) -> bool:
 
 def with_startup(search_path: str | None) -> str:
     """Return a PYTHONPATH under which an interpreter finds our `sitecustomize` first."""
+    if search_path and search_path.split(os.pathsep)[0] == STARTUP:
+        return search_path
     return f"{STARTUP}{os.pathsep}{search_path}" if search_path else STARTUP
 
 

@@ -62,6 +62,7 @@ class Reads:
         self._lock = threading.RLock()
         self._shared: _SharedFiles | None = None
         self._bytes_read = 0  # of the shared events
+        self._stand_in: Reads | None = None
 
     def __reduce__(self) -> tuple[type["Reads"], tuple[()]]:
         """Pickle as an empty record, since the locks and files belong to this process."""
@@ -71,6 +72,19 @@ class Reads:
         """Have an auditor report to this object for the rest of the process's life."""
         self._auditor = audit.Auditor(local_code, self.note_here)
         self._auditor.install()
+
+    @contextlib.contextmanager
+    def redirected_to(self, other: "Reads") -> Iterator[None]:
+        """Give this process's events to another record during the block, and keep this one as it is."""
+        assert self._auditor is not None
+        other._auditor = self._auditor
+        self._stand_in = other
+        self._auditor.seen.clear()
+        try:
+            yield
+        finally:
+            self._stand_in = None
+            self._auditor.seen.clear()
 
     def begin_trial(self) -> None:
         """Forget the last trial's accesses. Those of child processes that live on wait for `credit_busy_children`."""
@@ -120,6 +134,9 @@ class Reads:
 
         Children are told of a write to a file of the copy too, so that they read it back from the disk.
         """
+        if self._stand_in:
+            self._stand_in.note_here(kind, subject, detail)
+            return
         is_fork = os.getpid() != self._process_id
         if not is_fork:
             self._note(Access(kind=kind, subject=subject, detail=detail))

@@ -275,6 +275,8 @@ class Reporter:
         if not self._channel.is_rank_zero or self.stopped or is_history:
             return None
         metrics = metrics_from_result(result, self._objectives)
+        if metrics is None and not self._objectives and not self._position.reports:
+            metrics = {}  # evaluations give the score, and the weights for them need a report to go with
         if metrics is None:
             return describe_result(result)
         step = self._position.step + 1

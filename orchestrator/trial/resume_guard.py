@@ -65,7 +65,7 @@ class ResumeGuard:
         self.ability = Ability.NONE
         self._trial_id = trial_id
         self._resume = resume
-        self._objective = objectives[0]
+        self._objective = objectives[0] if objectives else ""  # evaluations may give them all
         self._channel = channel
         self._workspace = workspace
         self._position = position

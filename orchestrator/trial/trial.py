@@ -21,7 +21,7 @@ class Trial:
     Attributes:
         id: The trial's id.
         seed: Python, NumPy and torch have been seeded with it.
-        fold, folds: Under `folds`, the one to hold out, from 0, and their number. Otherwise both are None.
+        folds: The spec's number of `folds`, or None.
         rank, world_size: This worker's place in the group. `torch.distributed` is initialised.
         device: This worker's `torch.device`.
         context: What the built-in recipes and the worker need besides. It is internal, and may change in any release.
@@ -30,12 +30,16 @@ class Trial:
     def __init__(self, context: TrialContext, device: "torch.device") -> None:
         self.id = context.id
         self.seed = context.task.seed
-        self.fold = context.task.fold
         self.folds = context.task.folds
         self.rank = context.ranks.rank
         self.world_size = context.ranks.size
         self.device = device
         self.context = context
+
+    @property
+    def fold(self) -> int | None:
+        """Under `folds`, the one to hold out, from 0. Otherwise it is None."""
+        return self.context.ask_for_fold()
 
     @property
     def folder(self) -> Path:

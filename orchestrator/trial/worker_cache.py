@@ -21,9 +21,13 @@ def memory_in_use(trim: bool = False) -> int:
         if malloc_trim:
             malloc_trim(0)
     usage = psutil.Process().memory_info()
+    return int(usage.rss - getattr(usage, "shared", 0) + (device_memory_in_use() or 0))
+
+
+def device_memory_in_use() -> int | None:
+    """Return the bytes of this process's tensors on a GPU, or None if it has not used one."""
     torch = sys.modules.get("torch")
-    on_device = torch.cuda.memory_allocated() if torch and torch.cuda.is_initialized() else 0
-    return int(usage.rss - getattr(usage, "shared", 0) + on_device)
+    return int(torch.cuda.memory_allocated()) if torch and torch.cuda.is_initialized() else None
 
 
 class CacheEntry(Protocol):

@@ -25,7 +25,8 @@ from orchestrator.training.devices import is_out_of_memory
 MAX_ERROR_LENGTH = 20_000  # characters. The end of a longer text is kept
 MIN_FREE_BYTES = 2**16  # a disk with less counts as full
 PACKAGE_FOLDER = str(Path(__file__).parents[1])
-HIDDEN_FRAMES = (f"{PACKAGE_FOLDER}/worker", f"{PACKAGE_FOLDER}/recipes/function")  # left off a traceback's top
+# The frames of these folders are left off a traceback's top.
+HIDDEN_FRAMES = tuple(f"{PACKAGE_FOLDER}/{name}" for name in ("worker", "recipes/function", "recipes/evaluation"))
 
 # After an error with one of these in its text, the process cannot use its device any more.
 STICKY_ERROR_SIGNS = (
@@ -47,6 +48,10 @@ SHARED_MEMORY_ADVICE = (
 )
 
 
+class UsedWorker(TrialError):
+    """Earlier trials have changed this process in a way that cannot be undone, so a new worker must take over."""
+
+
 def explain(error: BaseException, store: Path, saving: bool = False) -> Failed:
     """Return the message for the driver about a trial's exception: a text with advice, and what to do about it.
 
@@ -56,6 +61,8 @@ def explain(error: BaseException, store: Path, saving: bool = False) -> Failed:
         return Failed(str(error), halts=not error.undone, void=error.undone)
     if isinstance(error, LostCheckpoint):
         return Failed(str(error), lost_checkpoint=True)
+    if isinstance(error, UsedWorker):
+        return Failed(str(error), leftover=True, group_broken=True)
     if isinstance(error, MicroBatchTooLarge):
         return Failed(str(error), group_broken=True, smaller_micro_batch=error.examples)
     if _store_ran_out_of_space(error, store, saving):

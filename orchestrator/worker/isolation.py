@@ -6,14 +6,12 @@ and `open` that makes Python read that copy in place of the disk.
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from orchestrator.core.assignment import Assignment
-from orchestrator.core.usercode import import_root
 from orchestrator.store.cache import SharedCache
-from orchestrator.trial.inputs import InputGuard, with_startup
-from orchestrator.trial.overlay import Overlay, is_installed
+from orchestrator.trial.inputs import InputGuard
 from orchestrator.trial.ranks import END, Ranks
 from orchestrator.trial.reads import Reads
 from orchestrator.trial.trial import Trial
@@ -22,6 +20,7 @@ from orchestrator.worker import failures
 from orchestrator.worker.inputs import LocalInputs, localize
 from orchestrator.worker.leftovers import Leftovers
 from orchestrator.worker.process_state import ImportEffects, ProcessSnapshot
+from orchestrator.worker.process_watch import ProcessWatch, enter_working_folder, imports_user_files
 from orchestrator.worker.trial_setup import LoadedRecipe
 from orchestrator.worker.user_modules import Renewal, UserModules
 
@@ -34,20 +33,20 @@ class TrialIsolation:
 
     Attributes:
         code_copy: As much of the run's copy of the user's code as this worker has been sent, by path.
+        is_users_file: Tells whether a file is one of the trials' own modules.
     """
 
-    def __init__(self, stack_variables: Mapping[str, str], worker_cache: WorkerCache, ranks: Ranks) -> None:
-        """Take a first snapshot of the process. The user's code is not imported until `begin`.
-
-        `stack_variables` are environment variables that tell child processes where to dump their stack traces.
-        """
+    def __init__(self, watch: ProcessWatch, worker_cache: WorkerCache, ranks: Ranks) -> None:
+        """Take a first snapshot of the process. The user's code is not imported until `begin`."""
         self.code_copy: dict[str, bytes] = {}
-        self._stack_variables = dict(stack_variables)
+        self.is_users_file: Callable[[str], bool] = watch.overlay.is_local
+        self._watch = watch
+        self._evaluated_files: set[str] = set()  # of the modules that evaluations have imported
         self._overlay_variables: dict[str, str] = {}  # environment variables that lead child Pythons to the overlay
         self._worker_cache = worker_cache
         self._ranks = ranks
-        self._reads = Reads()
-        self._overlay = Overlay(self._reads.note_here)
+        self._reads = watch.reads
+        self._overlay = watch.overlay
         self._snapshot = ProcessSnapshot()
         self._is_recipe_loaded = False
         self._leftovers: Leftovers | None = None  # made by the first trial that imports the user's files
@@ -62,12 +61,18 @@ class TrialIsolation:
         """Whether a trial has imported files of the user's into this process."""
         return self._leftovers is not None
 
+    def add_code(self, files: dict[str, bytes]) -> None:
+        """Take in the files of the run's copy that have come with an attempt, whether or not that imports them."""
+        self.code_copy |= files
+        if self.runs_user_code:
+            self._overlay.add(files)
+
     def localize(self, assignment: Assignment, cache: SharedCache) -> LocalInputs:
         """Return the trial's configuration for this node, and the guard on its input files."""
         # A built-in recipe keeps the user's modules loaded and is not told what they read, so there the record stays.
         if self._modules:
             self._reads.begin_trial()
-        reads = self._reads if _imports_user_files(assignment) else Reads()
+        reads = self._reads if imports_user_files(assignment) else Reads()
         return localize(assignment, cache, self.code_copy, reads)
 
     def begin(self, assignment: Assignment, trial: Trial, recipe: LoadedRecipe) -> None:
@@ -75,19 +80,15 @@ class TrialIsolation:
 
         This also imports the user's code, for the worker's first trial and after one that has changed its globals.
         """
-        if _imports_user_files(assignment):
-            if self.runs_user_code:
-                self._overlay.add(assignment.environment.code)
-            else:
-                self._install_overlay(trial.context.inputs)
-                self._leftovers = Leftovers(self._overlay.is_local)
+        if imports_user_files(assignment) and not self.runs_user_code:
+            self._install_overlay(trial.context.inputs)
         if recipe.has_user_module and not self._modules:
-            is_users_file = self._users_files(assignment)
-            self._modules = UserModules(self._overlay, self._reads, self._worker_cache, self._ranks, is_users_file)
+            self.is_users_file = self._watch.users_files(assignment)
+            self._modules = UserModules(self._overlay, self._reads, self._worker_cache, self._ranks, self.is_users_file)
             self._before_import = ProcessSnapshot()
         if not self._is_recipe_loaded or (self._modules and not self._modules.is_imported):
             self._load_recipe(assignment, recipe)
-        variables = self._set_variables(assignment)
+        variables = self._watch.set_variables(assignment, self._overlay_variables)
         if self._leftovers:
             self._leftovers.begin_trial()
         if self._modules:
@@ -98,28 +99,8 @@ class TrialIsolation:
         self._overlay.root = inputs.root
         self._overlay.generated = inputs.generated
         self._overlay.add(inputs.copy)
-        self._reads.watch_this_process(self._overlay)
-        self._overlay.install()
+        self._leftovers = self._watch.install()
         self._overlay_variables = inputs.share_with_children()
-
-    def _users_files(self, assignment: Assignment) -> Callable[[str], bool]:
-        """Return a test for the files whose globals are watched: the local ones, and those of the function's package.
-
-        The second matters only where that package is installed.
-        """
-        installed_paths = []
-        for key, input_file in assignment.task.files.items():
-            if (
-                input_file.is_imported(key)
-                and input_file.location.endswith(".py")
-                and is_installed(input_file.location)
-            ):
-                file = Path(input_file.location)
-                folder = import_root(file)
-                top_level = folder / file.relative_to(folder).parts[0]
-                installed_paths.append(str(file) if top_level == file else f"{top_level}/")
-        prefixes = tuple(path for path in installed_paths if not __file__.startswith(path))
-        return lambda file: file.startswith(prefixes) or self._overlay.is_local(file)
 
     def _load_recipe(self, assignment: Assignment, recipe: LoadedRecipe) -> None:
         """Import the user's module, and take the snapshot to which the process is reset after each trial.
@@ -127,9 +108,8 @@ class TrialIsolation:
         The snapshot comes last, so what the module sets when it is imported holds for all trials, not only the first.
         """
         names_set_before = set(os.environ)
-        self._set_variables(assignment)
-        if os.path.isdir(assignment.environment.folder):
-            os.chdir(assignment.environment.folder)
+        self._watch.set_variables(assignment, self._overlay_variables)
+        enter_working_folder(assignment)
         if self._modules:
             self._import_user_code(self._modules, recipe)
         self._snapshot = ProcessSnapshot()
@@ -150,16 +130,6 @@ class TrialIsolation:
         if self._import_effects:
             self._import_effects.repeat()
 
-    def _set_variables(self, assignment: Assignment) -> dict[str, str]:
-        """Set the trial's environment variables and those that its children need, and return them all."""
-        variables = assignment.environment.variables | self._overlay_variables | self._stack_variables
-        python_path = variables.get("PYTHONPATH") or os.environ.get("PYTHONPATH", "")
-        has_startup_folder = python_path.startswith(with_startup(None))
-        if self._overlay_variables and not has_startup_folder:
-            variables["PYTHONPATH"] = with_startup(python_path)
-        os.environ.update(variables)
-        return variables
-
     @contextlib.contextmanager
     def outliving_trial(self) -> Iterator[None]:
         """Exempt a `with` block from the cleanup after the trial, so that it can build something for later trials.
@@ -172,9 +142,33 @@ class TrialIsolation:
                     stack.enter_context(watcher.outliving_trial())
             yield
 
+    @contextlib.contextmanager
+    def stepping_aside(self) -> Iterator[None]:
+        """Take back the settings that the import of the user's file has made, and leave the block's imports alone.
+
+        This is for an evaluation, which must then restore the settings that it has found.
+        """
+        if self._before_import:
+            self._before_import.restore(self._overlay.is_local, is_final=False)
+        with self._modules.stepping_aside() if self._modules else contextlib.nullcontext():
+            yield
+
+    def has_patched_libraries(self) -> bool:
+        """Tell whether the import of the user's file has put a function of its own into a library."""
+        return self._modules is not None and self._modules.has_patched_libraries()
+
+    @property
+    def unloaded_files(self) -> set[str]:
+        """The files of all modules that have run in this process and have then been unloaded."""
+        return self._evaluated_files | (self._modules.unloaded_files if self._modules else set())
+
+    def note_unloaded(self, files: set[str]) -> None:
+        """Take note of the files of the modules that an evaluation has run."""
+        self._evaluated_files |= files
+
     def may_blame_earlier_trial(self, error: BaseException) -> bool:
         """Tell whether an exception of the user's code may come from running a second time in this process."""
-        return self._modules is not None and failures.may_be_leftover(error, self._modules.unloaded_files)
+        return self._modules is not None and failures.may_be_leftover(error, self.unloaded_files)
 
     def reset(self, failed: bool) -> bool:
         """Undo the trial's changes to the process.
@@ -226,8 +220,3 @@ class TrialIsolation:
         if any(has_obstacle for _, has_obstacle, *_ in rows):
             return obstacle or "an object of an unloaded module in use on another rank"
         return None
-
-
-def _imports_user_files(assignment: Assignment) -> bool:
-    """Tell whether the trial runs files of the user's in the worker's own process."""
-    return any(input_file.is_imported(key) for key, input_file in assignment.task.files.items())

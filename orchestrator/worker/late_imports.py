@@ -90,6 +90,7 @@ class LateImports:
         self._discarded: list[ModuleType] = []  # parked ones that this trial could not be given
         self._running: list[_LateModule] = []  # those whose import is under way, outermost first
         self._is_keeping = False
+        self._is_suspended = False
         self._initial_conditions = self._conditions({})
         self._real_exec_module = SourceFileLoader.exec_module
         # Unlike a bound method, a lambda on the class is passed the loader that it is called on.
@@ -167,7 +168,7 @@ class LateImports:
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         """Find a parked module, if it is what an import would give now. Python asks this finder before all others."""
-        if name not in self._parked:
+        if self._is_suspended or name not in self._parked:
             return None
         late = self._modules[name]
         if not late.is_kept:
@@ -231,6 +232,18 @@ class LateImports:
         finally:
             self._is_keeping = was_keeping
         self.are_unrepeatable = were_unrepeatable or bool(self._discarded)
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Neither follow the block's imports, nor give it the parked modules."""
+        was_following = self.is_following
+        self.is_following = False
+        self._is_suspended = True
+        try:
+            yield
+        finally:
+            self.is_following = was_following
+            self._is_suspended = False
 
     def park(self) -> None:
         """Take all late modules out of `sys.modules` and out of their packages."""

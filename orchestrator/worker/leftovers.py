@@ -85,6 +85,11 @@ class Leftovers:
         """How many child processes have been allowed to outlive a trial."""
         return len(self._allowed_children)
 
+    def allow_present(self) -> None:
+        """Let the threads and the children that run by now stay, since no code of the user's has started them."""
+        self._allowed_threads |= set(threading.enumerate())
+        self._allowed_children |= _child_processes()
+
     def begin_trial(self) -> None:
         """Begin to collect the exit hooks that the user's code registers."""
         self._exit_hooks = []

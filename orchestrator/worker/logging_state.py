@@ -32,12 +32,13 @@ class LoggerState(NamedTuple):
             disabled=logger.disabled,
         )
 
-    def restore(self, logger: logging.Logger) -> None:
-        """Give a logger this configuration, and close the handlers that it loses."""
+    def restore(self, logger: logging.Logger, is_final: bool) -> None:
+        """Give a logger this configuration. If that `is_final`, close the handlers that it loses."""
         # This runs for hundreds of loggers after each trial, so the usual case makes no copies.
         if self == (logger.handlers, logger.filters, logger.level, logger.propagate, logger.disabled):
             return
-        for handler in set(logger.handlers) - set(self.handlers):
+        lost_handlers = set(logger.handlers) - set(self.handlers)
+        for handler in lost_handlers if is_final else ():
             with contextlib.suppress(OSError, ValueError):
                 handler.close()
         logger.handlers = list(self.handlers)
@@ -57,12 +58,12 @@ class LoggingSnapshot:
         self._states = {logger: LoggerState.of(logger) for logger in _all_loggers()}
         self._disabled_level = logging.root.manager.disable
 
-    def restore(self, is_local: Callable[[str], bool]) -> None:
-        """Set all loggers back, also those made since. `is_local` tells whether a file is the user's own code."""
+    def restore(self, is_local: Callable[[str], bool], is_final: bool = True) -> None:
+        """Set all loggers back, also those made since. `ProcessSnapshot.restore` explains the arguments."""
         for logger in _all_loggers():
             if logger not in self._states:
                 self._states[logger] = _baseline_of_new_logger(logger, is_local)
-            self._states[logger].restore(logger)
+            self._states[logger].restore(logger, is_final)
         if logging.root.manager.disable != self._disabled_level:
             logging.disable(self._disabled_level)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from types import ModuleType
 from typing import NamedTuple
 
-from orchestrator.trial.overlay import on_disk
+from orchestrator.trial.overlay import is_installed, on_disk
 
 OFTEN_PATCHED = ("torch", "torch.nn", "torch.nn.functional", "torch.nn.init", "torch.optim", "random", "time")
 INDENTED_IMPORT = re.compile(r"^[ \t]+(?:from ([\w.]+) )?import ([\w.]+)", re.MULTILINE)
@@ -57,8 +57,17 @@ class MonkeyPatches:
             return True
         owners = _with_classes(set(libraries))
         self._watch(owners)
+        return not self._hold_users_function(owners)
+
+    def has_patched_libraries(self) -> bool:
+        """Tell whether a watched library holds a function of the user's. What that has replaced is not known."""
+        owners = (namespace.owner for namespace in self._namespaces)
+        return self._hold_users_function(owner for owner in owners if _is_of_library(owner))
+
+    def _hold_users_function(self, owners: Iterable[ModuleType | type]) -> bool:
         functions = (_unwrap(value) for owner in owners for value in list(vars(owner).values()) if callable(value))
-        return not any(self._is_local(_source_file(function)) for function in functions)
+        files = {_source_file(function) for function in functions}
+        return any(self._is_local(file) for file in files)
 
     def undo(self) -> bool:
         """Put back the functions that the trial replaced, and remove added methods. Return whether there were any."""
@@ -95,6 +104,14 @@ class MonkeyPatches:
             else:
                 attributes[name] = value
         return has_undone
+
+
+def _is_of_library(owner: ModuleType | type) -> bool:
+    """Tell whether a module or a class is installed, or is built into Python."""
+    module = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
+    if not isinstance(module, ModuleType):
+        return False
+    return module.__name__ in sys.builtin_module_names or is_installed(vars(module).get("__file__") or "")
 
 
 def _likely_targets(user_modules: Collection[ModuleType]) -> set[ModuleType]:

@@ -1,10 +1,11 @@
 """Makes a worker a member of its group: it sets up its device, its environment and torch.distributed."""
 
+import contextlib
 import os
 import socket
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,10 @@ SLURM_TASK_VARIABLES = (
     "SLURM_PROCID",
     "SLURM_LOCALID",
     "SLURM_NODEID",
+)
+TORCHRUN_VARIABLES = (
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE"),
+    *("MASTER_ADDR", "MASTER_PORT"),
 )
 
 
@@ -167,6 +172,21 @@ class Member:
         self._process_groups_made += 1
         store = dist.PrefixStore(f"default-{self._process_groups_made}", self._store)
         dist.init_process_group(self.backend, store=store, rank=self.rank, world_size=self.size)
+
+
+@contextlib.contextmanager
+def as_single_process() -> Iterator[None]:
+    """Hide the worker's group during the block, so that no library waits for ranks that take no part."""
+    import torch.distributed as dist
+
+    variables = {name: os.environ.pop(name) for name in TORCHRUN_VARIABLES if name in os.environ}
+    group = dist.GroupMember.WORLD
+    dist.GroupMember.WORLD = None
+    try:
+        yield
+    finally:
+        dist.GroupMember.WORLD = group
+        os.environ.update(variables)
 
 
 def _share_a_device(peers: list[Peer]) -> bool:

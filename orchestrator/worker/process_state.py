@@ -74,16 +74,17 @@ class ProcessSnapshot:
                 saved.value = value_now
                 self.serves_lasting_object = True
 
-    def restore(self, is_local: Callable[[str], bool]) -> bool:
+    def restore(self, is_local: Callable[[str], bool], is_final: bool = True) -> bool:
         """Set the process back to this snapshot, and cancel any alarm. Return False if a setting would not go back.
 
-        `is_local` tells whether a file is the user's own code.
+        `is_local` tells whether a file is the user's own code. Unless this `is_final`, the present settings will be
+        brought back later, so their log handlers stay open.
         """
         signal.setitimer(signal.ITIMER_REAL, 0)
         successes = [saved.restore() for saved in self._settings]  # all are tried, also after a failure
         self._restore_environment()
         self._restore_search_path(is_local)
-        self._logging.restore(is_local)
+        self._logging.restore(is_local, is_final)
         return all(successes)
 
     def _restore_environment(self) -> None:

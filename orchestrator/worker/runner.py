@@ -22,21 +22,28 @@ from orchestrator.store.sweeps import SweepStore, unshared_store
 from orchestrator.store.workspace import Workspace
 from orchestrator.trial.context import TrialContext
 from orchestrator.trial.link import Link
-from orchestrator.trial.ranks import END, FAILED, disagreement
+from orchestrator.trial.ranks import ANSWER, END, FAILED, disagreement
 from orchestrator.trial.reporter import TrialStopped
 from orchestrator.trial.trial import Trial
-from orchestrator.trial.worker_cache import WorkerCache
+from orchestrator.trial.worker_cache import WorkerCache, device_memory_in_use
 from orchestrator.worker import failures, hub_token
+from orchestrator.core.evaluation import EvaluationTask
+from orchestrator.trial.reads import Reads
+from orchestrator.worker.evaluation import send_measurements, users_evaluation
+from orchestrator.worker.evaluation_isolation import EvaluationIsolation
+from orchestrator.worker.inputs import LocalInputs, localize
+from orchestrator.worker.process_watch import ProcessWatch, imports_user_files
 from orchestrator.worker.isolation import TrialIsolation
 from orchestrator.worker.memory import GarbageCollector, LeakDetector
 from orchestrator.worker.output import TrialOutput
 from orchestrator.worker.process_group import Member
 from orchestrator.worker.stacks import StackFile
-from orchestrator.worker.trial_setup import LoadedRecipe, build_trial, is_clean_exit
+from orchestrator.worker.trial_setup import LoadedRecipe, build_trial, is_clean_exit, open_workspace
 from orchestrator.worker.user_modules import Renewal
 
 WAIT_FOR_OTHER_FAILURES = 3.0  # seconds for which a rank that failed waits for the others to fail too
 WAIT_FOR_NETWORK_DISK = 3.0  # seconds that another node's files may take to show
+MAX_DEVICE_BYTES_KEPT = 2**28  # during an evaluation. Libraries' own workspaces take less
 
 
 @dataclass
@@ -77,7 +84,10 @@ class Worker:
         if not member.kind.resource:  # a device has its own allocator
             keep_freed_memory()
         _remove_ray_log_handlers()
-        self._isolation = TrialIsolation(stack_file.variables, self._cache, member.ranks)
+        self._watch = ProcessWatch(stack_file.variables)
+        self._isolation = TrialIsolation(self._watch, self._cache, member.ranks)
+        # What cleans up after the running attempt.
+        self._attempt_isolation: TrialIsolation | EvaluationIsolation = self._isolation
         self._collector.collect()
 
     def work(self, assignment: Assignment) -> None:
@@ -88,8 +98,15 @@ class Worker:
         was_unfrozen = self._cache.gc_unfrozen
         self._cache.next_trial(self._must_evict)
         self._collector.collect(thorough=self._must_evict or was_unfrozen)
-        self._member.held.release()
+        self._release_device(assignment)
         self._leak_detector.measure(cached_bytes=self._cache.private_bytes)
+
+    def _release_device(self, assignment: Assignment) -> None:
+        """Hand back the device memory that an attempt has freed. An evaluation may use a device that trials do not."""
+        member = self._member
+        has_called_function = users_evaluation(assignment.task) and imports_user_files(assignment) and member.rank == 0
+        may_have_used_device = has_called_function and not member.torch_problem and device_memory_in_use() is not None
+        (member.kind if may_have_used_device else member.held).release()
 
     def pulse(self) -> object:
         """Return a value that changes whenever the trial shows life. Waiting for the store counts as life."""
@@ -107,11 +124,15 @@ class Worker:
         self._running = context
         result = self._run_and_catch(assignment, trial)
         must_be_replaced = self._clean_up(context.workspace, failed=result.error is not None)
+        error = result.error
+        if error and users_evaluation(assignment.task):  # the other ranks took no part, and end as usual
+            must_be_replaced |= error.group_broken
+            error = None
         if context.stopped_alone:  # the other ranks know nothing of the stop, and would never agree
             context.workspace.close()
             group_broken = True
         else:
-            group_broken = self._end_together(result.error, context.workspace, must_be_replaced)
+            group_broken = self._end_together(error, context.workspace, must_be_replaced)
         # Rank 0 announces a normal end. Any rank announces a broken group.
         if group_broken or self._member.rank == 0:
             ended = AttemptEnded(
@@ -130,7 +151,7 @@ class Worker:
             os.umask(assignment.environment.umask)
         store = SweepStore(storage.store, storage.sweep, storage.upload_threads, LONGEST_OUTAGE)
         shared_cache = SharedCache(store.files, storage.cache_folder)
-        workspace = Workspace(store, assignment.id, assignment.attempt_id, storage.upload_in_background)
+        workspace = open_workspace(assignment, store, storage.upload_in_background)
         workspace.begin(assignment.start_count, mirrors=member.local_rank == 0)
 
         params = ", ".join(f"{key}={format_param(key, value)}" for key, value in assignment.task.params.items())
@@ -139,7 +160,9 @@ class Worker:
         self._output.begin(assignment.environment.secrets, log_path)
 
         member.ranks.ending = None  # forget the exchange with which the previous trial ended
-        self._isolation.code_copy |= assignment.environment.code
+        self._isolation.add_code(assignment.environment.code)
+        is_guest = users_evaluation(assignment.task) is not None
+        self._attempt_isolation = EvaluationIsolation(self._watch, self._isolation) if is_guest else self._isolation
         # The user's keys for `trial.cached` need only tell apart what differs within one sweep.
         sweep = (storage.store, storage.sweep)
         if sweep != self._last_sweep and self._isolation.runs_user_code:
@@ -179,8 +202,11 @@ class Worker:
         """Run the trial and report its result. Return a description of what it returned, if that was no result."""
         context = trial.context
         try:
-            recipe = self._prepare(assignment, trial)
-            return context.reporter.report_result(recipe.run(trial))
+            self._prepare(assignment, trial)
+            if assignment.task.evaluation:
+                self._evaluate(assignment, trial, assignment.task.evaluation)
+                return None
+            return context.reporter.report_result(self._load_recipe(assignment, trial).run(trial))
         except TrialStopped:
             return None
         except SystemExit as request:
@@ -190,8 +216,8 @@ class Worker:
         finally:
             context.channel.close()
 
-    def _prepare(self, assignment: Assignment, trial: Trial) -> LoadedRecipe:
-        """Check the store and the inputs, make the process ready for the recipe, and return that recipe.
+    def _prepare(self, assignment: Assignment, trial: Trial) -> None:
+        """Check the store and the checkpoint, and make room on the device. Every rank does this for every attempt.
 
         A trial that starts from another trial's checkpoint first replays that trial's reports, and may be stopped
         there.
@@ -206,15 +232,44 @@ class Worker:
         self._cache.expect_model(_model_settings(assignment.task))
         if hub_token.withhold_from_other_hub(assignment.environment.variables):
             self._link.tell(RunWarning(hub_token.WITHHELD_WARNING))
+        if assignment.task.evaluation:
+            if self._member.rank == 0:
+                context.workspace.clear_evaluation()
+            self._member.ranks.agree(ANSWER)  # no rank writes there until it is empty
         if assignment.resume.checkpoint:
             self._require_whole_checkpoint(assignment.resume.checkpoint, context.workspace.store)
         context.take_over_from_parent()
-        config_values, input_guard = self._isolation.localize(assignment, context.shared_cache)
-        context.channel.inputs = input_guard
-        input_guard.check(starting=True)
-        recipe = LoadedRecipe(assignment.task.recipe, config_values)
+
+    def _load_recipe(self, assignment: Assignment, trial: Trial) -> LoadedRecipe:
+        """Check the inputs, make the process ready for the recipe, and return that recipe."""
+        local = self._isolation.localize(assignment, trial.context.shared_cache)
+        _guard_inputs(trial, local)
+        recipe = LoadedRecipe(assignment.task, local.config)
         self._isolation.begin(assignment, trial, recipe)
         return recipe
+
+    def _evaluate(self, assignment: Assignment, trial: Trial, evaluation: EvaluationTask) -> None:
+        """Evaluate the stored weights, and send the result. Only the scoring of the test rows needs all ranks."""
+        isolation = self._attempt_isolation
+        if not isinstance(isolation, EvaluationIsolation):
+            send_measurements(self._load_recipe(assignment, trial).run(trial), trial)
+            return
+        self._vacate_device()
+        if self._member.rank == 0:
+            local = localize(assignment, trial.context.shared_cache, self._isolation.code_copy, Reads())
+            _guard_inputs(trial, local)
+            send_measurements(isolation.run(assignment, trial, evaluation, local), trial)
+
+    def _vacate_device(self) -> None:
+        """Give back the device memory that is cached for later trials, on all ranks alike."""
+        ranks = self._member.ranks
+        self._cache.free_device()
+        is_crowded = (device_memory_in_use() or 0) > MAX_DEVICE_BYTES_KEPT
+        if any(row[0] for row in ranks.agree(ANSWER, [is_crowded])):  # a function's values are not marked as being there
+            self._cache.drop_all()
+            self._cache.free_dropped()
+        self._member.held.release()
+        ranks.agree(ANSWER)
 
     def _require_whole_checkpoint(self, checkpoint: Checkpoint, store: SweepStore) -> None:
         """Raise LostCheckpoint on every rank if rank 0 finds that the checkpoint lacks files."""
@@ -234,7 +289,7 @@ class Worker:
             raised = changed
         error = failures.explain(raised, context.workspace.root, saving=bool(context.saver.writing))
         cause_is_known = error.halts or isinstance(raised, TrialError)
-        if self._has_run_a_trial and not cause_is_known and self._isolation.may_blame_earlier_trial(raised):
+        if self._has_run_a_trial and not cause_is_known and self._attempt_isolation.may_blame_earlier_trial(raised):
             error.leftover = True
             error.group_broken = True
             self._link.tell(RunWarning("A trial failed in a way that a used worker can cause, so it gets a new one."))
@@ -242,10 +297,10 @@ class Worker:
 
     def _clean_up(self, workspace: Workspace, failed: bool) -> bool:
         """Undo what the trial did to this process, and close its log. Return whether the worker must be replaced."""
-        was_reset = self._isolation.reset(failed)
+        was_reset = self._attempt_isolation.reset(failed)
         self._output.end()
         used_outputs = vars(workspace).get("outputs")  # the property itself would create the folder
-        leftover = self._isolation.find_leftover(used_outputs)
+        leftover = self._attempt_isolation.find_leftover(used_outputs)
         if not leftover and not was_reset:
             leftover = "a setting or an open run that cannot be reset"
         if leftover and not failed:
@@ -297,7 +352,8 @@ class Worker:
         return leftover is None
 
     def _warn_of_replacement(self, leftover: str) -> None:
-        self._link.tell(RunWarning(f"A trial left {leftover}, so its worker is replaced. Each time costs a start."))
+        subject = "A trial" if self._attempt_isolation is self._isolation else "An evaluation"
+        self._link.tell(RunWarning(f"{subject} left {leftover}, so its worker is replaced. Each time costs a start."))
 
     def _gather_endings(self, failed: bool, must_be_replaced: bool) -> list[list[int]]:
         """Exchange each rank's _RankEnding with the others, and return them as rows of integers.
@@ -308,10 +364,17 @@ class Worker:
         ranks = self._member.ranks
         if ranks.ending:
             return ranks.ending
-        values = [ranks.collectives(), must_be_replaced, self._isolation.needed_renewal]
+        renewal = self._isolation.needed_renewal if self._attempt_isolation is self._isolation else Renewal.NOTHING
+        values = [ranks.collectives(), must_be_replaced, renewal]
         if failed:
             return ranks.gather(FAILED, values, WAIT_FOR_OTHER_FAILURES)
         return ranks.gather(END, values)
+
+
+def _guard_inputs(trial: Trial, local: LocalInputs) -> None:
+    """Have the attempt watch its input files. Raises InputChanged if one has changed already."""
+    trial.context.channel.inputs = local.guard
+    local.guard.check(starting=True)
 
 
 def _model_settings(task: Task) -> tuple[object, ...]:

@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 
-from orchestrator.core.assignment import Assignment
+from orchestrator.core.assignment import Assignment, Task
 from orchestrator.recipes import registry
 from orchestrator.store.cache import SharedCache
+from orchestrator.store.sweeps import SweepStore
 from orchestrator.store.workspace import Workspace
 from orchestrator.trial.context import TrialContext
 from orchestrator.trial.guarding import guarding
@@ -18,6 +19,13 @@ from orchestrator.worker.process_group import Member
 
 IMPORT_SEED = 0  # what a module draws when it is imported must not depend on which trial comes first
 OutlivingBlock = Callable[[], AbstractContextManager[object]]  # gives a block whose changes outlive the trial
+
+
+def open_workspace(assignment: Assignment, store: SweepStore, background: bool = True) -> Workspace:
+    """Return the attempt's workspace. An evaluation has a folder of its own, beneath its trial's."""
+    evaluation = assignment.task.evaluation
+    name = evaluation.name if evaluation else None
+    return Workspace(store, assignment.id, assignment.attempt_id, background, evaluation=name)
 
 
 def build_trial(
@@ -46,10 +54,12 @@ def build_trial(
 class LoadedRecipe:
     """A recipe whose libraries have been imported, with the checked configuration of one trial."""
 
-    def __init__(self, name: str, config_values: Mapping[str, object]) -> None:
-        self._recipe = registry.load(name)
+    def __init__(self, task: Task, config_values: Mapping[str, object]) -> None:
+        """Load what trains the task's trial, or what scores its weights on the test rows if it is an evaluation."""
+        self._recipe = registry.load(task.recipe)
+        self._is_test = task.evaluation is not None
         self._config = self._recipe.config_class.model_validate(config_values)
-        self._runner = self._recipe.runner()
+        self._runner = self._recipe.tester() if self._is_test else self._recipe.runner()
 
     @property
     def has_user_module(self) -> bool:
@@ -67,7 +77,7 @@ class LoadedRecipe:
         """Seed the process for the trial and run it. Return what the recipe returns."""
         seed_everything(trial.seed)
         is_known_to_resume = self._recipe.saves_on_request or self._recipe.saves_unasked  # a script has its own check
-        with contextlib.nullcontext() if is_known_to_resume else guarding(trial.context):
+        with contextlib.nullcontext() if is_known_to_resume or self._is_test else guarding(trial.context):
             return self._runner(self._config, trial)
 
 

@@ -107,6 +107,14 @@ class UserModules:
         """Keep the modules that the block imports, since an object that outlives the trial needs its classes."""
         return self._late_imports.outliving_trial()
 
+    def stepping_aside(self) -> contextlib.AbstractContextManager[None]:
+        """Leave the block's imports alone, since they are an evaluation's."""
+        return self._late_imports.suspended()
+
+    def has_patched_libraries(self) -> bool:
+        """Tell whether the import of the user's file has put a function of its own into a library."""
+        return self._patches is not None and self._patches.has_patched_libraries()
+
     def _globals_have_changed(self) -> bool:
         return self._fingerprint is None or self._fingerprint.has_changed()
 
@@ -140,7 +148,7 @@ class UserModules:
         """
         definitions = self._unload(renewal)
         self._drop_values_alike()
-        return _find_survivor(definitions)
+        return find_survivor(definitions)
 
     def _unload(self, renewal: Renewal) -> list[weakref.ref[type | FunctionType]]:
         """Unload the modules that must be imported anew, and return references to their classes and functions."""
@@ -148,12 +156,12 @@ class UserModules:
         if renewal & (Renewal.UNREPEATABLE_IMPORTS | Renewal.LATE_IMPORTS | Renewal.ALL_MODULES):
             modules += self._late_imports.give_up(also_kept=renewal >= Renewal.LATE_IMPORTS)
         names = {module.__name__ for module in modules}
-        definitions = [definition for module in modules for definition in _definitions(module)]
+        definitions = [definition for module in modules for definition in definitions_in(module)]
         if Renewal.ALL_MODULES in renewal:
             loaded = self._loaded_modules()
             for name in sorted(loaded, reverse=True):  # a module comes before its package
                 unload(name)
-                definitions += _definitions(loaded[name])
+                definitions += definitions_in(loaded[name])
             definitions += self._fingerprint.classes_of(NOTEBOOK_MODULE) if self._fingerprint else []
             modules += loaded.values()
             names |= {*loaded, NOTEBOOK_MODULE}
@@ -183,7 +191,7 @@ def _digest(texts: Iterable[str]) -> int:
     return zlib.crc32(repr(sorted(texts)).encode())
 
 
-def _definitions(module: ModuleType) -> list[type | FunctionType]:
+def definitions_in(module: ModuleType) -> list[type | FunctionType]:
     """Return the classes and the functions that a module defines itself."""
     return [
         value
@@ -192,7 +200,7 @@ def _definitions(module: ModuleType) -> list[type | FunctionType]:
     ]
 
 
-def _find_survivor(definitions: list[weakref.ref[type | FunctionType]]) -> str | None:
+def find_survivor(definitions: list[weakref.ref[type | FunctionType]]) -> str | None:
     """Collect garbage, and describe one of these classes and functions that is still alive, or return None."""
     if not definitions:
         return None

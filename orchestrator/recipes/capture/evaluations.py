@@ -66,7 +66,7 @@ class Evaluations:
         reader_state = resume.reader_state
         self._trial = trial
         self._context = trial.context
-        self._objective = trial.context.judging.objectives[0]
+        self._objective = next(iter(trial.context.judging.objectives), "")
         self.waiting: deque[Evaluation] = deque()
         if resume.source and resume.source[0] == trial.id:  # under PBT it may be another trial's checkpoint
             for step, metrics in reader_state.get("unreported", ()):

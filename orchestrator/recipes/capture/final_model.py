@@ -7,7 +7,7 @@ from pathlib import Path
 
 from orchestrator.core.messages import FinalSave
 from orchestrator.recipes.capture.listing import Listing, list_files
-from orchestrator.recipes.capture.taps.model_files import STEP_FOLDER, is_model
+from orchestrator.recipes.capture.taps.model_files import STEP_FOLDER, is_model, may_be_weights
 from orchestrator.trial.saver import Save
 from orchestrator.trial.trial import Trial
 
@@ -34,19 +34,30 @@ class OutputModels:
         self._no_models = {path: stamp for path, stamp in written.items() if path not in models}
         return models
 
+    def find_any(self) -> list[str]:
+        """Return the paths of the models, or else of the files that may be one in a format that we do not know."""
+        models = self.find()
+        if models:
+            return models
+        files = [path for path in self._written() if not _is_log(path)]
+        return [path for path in files if may_be_weights(path)] or files
+
     def copy_to(self, target: Path) -> None:
         """Copy the models, and what was written beside them such as a tokenizer, from their common folder down."""
-        folders = {os.path.dirname(path) for path in self.find()}
+        folders = {os.path.dirname(path) for path in self.find_any()}
         # Of a trainer's checkpoints only the latest is wanted, and none if the program has saved a model besides.
         step_folders = {folder for folder in folders if STEP_FOLDER.fullmatch(os.path.basename(folder))}
         folders = folders - step_folders or set(sorted(step_folders, key=os.path.getmtime)[-1:])
         root = os.path.commonpath(folders or [self._folder])
         for path in self._written():
-            is_log = path.endswith(LOG_SUFFIXES) or "tfevents" in os.path.basename(path)
-            if os.path.dirname(path) in folders and not is_log and os.path.isfile(path):
+            if os.path.dirname(path) in folders and not _is_log(path) and os.path.isfile(path):
                 copy = target / os.path.relpath(path, root)
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(path, copy)
+
+
+def _is_log(path: str) -> bool:
+    return path.endswith(LOG_SUFFIXES) or "tfevents" in os.path.basename(path)
 
 
 def store_final_weights(

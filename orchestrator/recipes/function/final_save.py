@@ -5,12 +5,17 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from orchestrator.core.errors import NoObjective
 from orchestrator.recipes.capture.final_model import OutputModels, store_final_weights
 from orchestrator.recipes.capture.taps.best_state import observed
 from orchestrator.trial.trial import Trial
 
 LOOKING_SHARE = 0.02  # the most of a trial's time that goes to listing a folder with many files
 QUICK_LOOK = 0.002  # a listing that takes fewer seconds is made at every report
+NO_WEIGHTS = (
+    "The function saved no weights for its objective to be evaluated on. "
+    "Save them into trial.folder, or give `save` to trial.report."
+)
 
 
 @contextlib.contextmanager
@@ -32,7 +37,8 @@ class _FolderWatch:
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
         self._context = trial.context
-        self._has_offered_weights = trial.context.resume.source is not None
+        self._is_resumed = trial.context.resume.source is not None
+        self._has_offered_weights = False  # in this attempt
         self._first_report_with_model: int | None = None  # its place among the trial's reports
         self._next_look = 0.0
         # The folder is watched only once the function asks for it, since asking shows that it keeps files of its own.
@@ -49,7 +55,8 @@ class _FolderWatch:
         """Look for a model, unless the function gives its weights to its reports."""
         self._has_offered_weights |= offers_weights
         started = time.monotonic()
-        if self._has_offered_weights or self._first_report_with_model is not None or started < self._next_look:
+        is_settled = self._has_offered_weights or self._is_resumed or self._first_report_with_model is not None
+        if is_settled or started < self._next_look:
             return
         if self._models and self._models.find():
             self._first_report_with_model = self._context.position.reports - 1
@@ -58,13 +65,12 @@ class _FolderWatch:
             self._next_look = started + seconds / LOOKING_SHARE
 
     def store(self) -> None:
-        """Once the function has returned, store its model, unless it has saved before its last report."""
+        """Once the function has returned, store its model if that goes with its score."""
         context = self._context
         if context.reporter.stopped or self._has_offered_weights:
             return
-        first = self._first_report_with_model
-        has_saved_earlier = first is not None and first < context.position.reports - 1
-        if not has_saved_earlier and self._models and self._models.find():
+        is_scored_by_weights = not context.judging.objectives
+        if self._models and (self._models.find_any() if is_scored_by_weights else self._is_saved_at_end(self._models)):
             with context.alone():
                 store_final_weights(
                     self._trial,
@@ -73,3 +79,11 @@ class _FolderWatch:
                     is_best_state=observed.is_back_at_best,
                     is_last_state=observed.has_stepped and not observed.is_back_at_best,
                 )
+        elif is_scored_by_weights and not self._is_resumed:  # an earlier attempt may have given its reports some
+            raise NoObjective(NO_WEIGHTS)
+
+    def _is_saved_at_end(self, models: OutputModels) -> bool:
+        """Tell whether the folder has a model, and had none before the last report."""
+        first = self._first_report_with_model
+        has_saved_earlier = first is not None and first < self._context.position.reports - 1
+        return not self._is_resumed and not has_saved_earlier and bool(models.find())

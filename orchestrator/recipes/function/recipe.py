@@ -1,9 +1,11 @@
 """Describes the recipe `function`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from orchestrator.core import paths
+from orchestrator.core.assignment import InputFile
+from orchestrator.recipes import placeholders
 from orchestrator.core.paths import PathResolver
 from orchestrator.recipes.function.config import Config
 from orchestrator.recipes.recipe import Recipe, Runner
@@ -31,6 +33,12 @@ class FunctionRecipe(Recipe[Config]):
         from orchestrator.recipes.function.run import load_for_worker
 
         return load_for_worker
+
+    def how_to_pass_fold(self, config: Config, inputs: Mapping[str, InputFile]) -> None:
+        """Return None, since only a run shows whether the function reads its fold. See `folds.py`."""
+
+    def keys_that_need_folds(self, config: Config, inputs: Mapping[str, InputFile]) -> Iterable[str]:
+        return placeholders.keys_that_need_folds(placeholders.by_param(config.params))
 
     def path_keys(self, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
         yield "function", paths.python_name

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import copy
 import functools
 import inspect
 import os
@@ -75,9 +74,7 @@ def load_for_worker(config: Config) -> None:
 def run(config: Config, trial: Trial) -> object:
     """Call the user's function. Return its result, unless a library's metrics have given the score in its place."""
     function, takes = load(config)
-    params = copy.deepcopy(config.params)
-    if placeholders.is_in(params):
-        params = placeholders.fill_params(params, placeholders.trial_values(trial))
+    params = placeholders.params_for(trial, config.params)
     if takes is Takes.OPTUNA_TRIAL and not _is_hydra_app(function):
         return _run_objective(function, params, trial, Trust(config.metrics.sources))
     library_reports = LibraryReports(trial, Trust(config.metrics.sources), *_guess_how_it_scores(config.function))
@@ -124,7 +121,7 @@ def _remove_mlflow_artifacts() -> None:
 
 def _require_objective(context: TrialContext, result: object, curve: CurveBuilder) -> None:
     """Raise NoObjective, with the names of the metrics that were seen, if the trial has ended without a score."""
-    if context.position.reports or context.reporter.stopped:
+    if context.position.reports or context.reporter.stopped or not context.judging.objectives:
         return
     if metrics_from_result(result, context.judging.objectives):
         return

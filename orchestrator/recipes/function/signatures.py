@@ -17,7 +17,7 @@ OPTUNA_MEMBERS = ("suggest_", "should_prune", "set_user_attr")  # the beginnings
 MAPPING_MEMBERS = frozenset({"[]", "get", "items", "keys", "values", "pop", "copy", "update", "setdefault"})
 TRIAL_MEMBERS = frozenset(
     {"report", "heartbeat", "checkpoint", "folder", "cached", "shared", "log", "log_artifact", "warn", "cancel"}
-    | {"id", "seed", "rank", "world_size", "device"}
+    | {"id", "seed", "fold", "folds", "rank", "world_size", "device"}
 )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from orchestrator.core.evaluation import WEIGHTS_PLACEHOLDER
 from orchestrator.core.usercode import import_root
 from orchestrator.recipes import placeholders
 from orchestrator.recipes.capture import saved_outputs
@@ -58,6 +59,44 @@ def start_script(
         port: Where the script's ranks meet, or 0 for a script that runs alone.
     """
     trial_values = placeholders.trial_values(trial) | {"checkpoint": str(folder.path)}
+    resume_words = []
+    if trial.checkpoint and config.resume:
+        saved = {"saved": str(folder.newest_entry())}
+        resume_words = [placeholders.fill_text(word, saved) for word in config.resume]
+    variables = events.variables | {"SWEEP_SPARES": "" if folder.is_known_to_script else str(folder.spares)}
+    if port:
+        variables |= _torchrun_variables(trial, port)
+    # With several workers, the ranks are those, and only rank 0's script is read.
+    is_alone = trial.world_size == 1
+    return _start(config, trial, trial_values, scratch, variables=variables, last_words=resume_words, is_alone=is_alone)
+
+
+def start_evaluation(config: Config, trial: Trial, *, weights: Path, scratch: Path, events: EventReceiver) -> Process:
+    """Start the command of an evaluation, with the folder of the weights in place of `{weights}`."""
+    trial_values = placeholders.trial_values(trial) | {"checkpoint": str(weights)}
+    command = [word.replace(WEIGHTS_PLACEHOLDER, "{trial.checkpoint}") for word in config.command]
+    config = config.model_copy(update={"command": command})
+    variables = events.variables | {"SWEEP_SPARES": ""}
+    return _start(config, trial, trial_values, scratch, variables=variables, last_words=[], is_alone=True)
+
+
+def _start(
+    config: Config,
+    trial: Trial,
+    trial_values: dict[str, str],
+    scratch: Path,
+    *,
+    variables: dict[str, str],
+    last_words: list[str],
+    is_alone: bool,
+) -> Process:
+    """Start a command with the trial's params, and with `trial_values` for its placeholders.
+
+    Args:
+        variables: These are added to its environment.
+        last_words: These follow the command and its params.
+        is_alone: No other worker runs the command, so any further ranks are those of a launcher in it.
+    """
     if config.config:
         trial_values["config"] = str(trial_copy.location(config.config, scratch))
         _write_config_file(config, config.config, trial, trial_values, scratch)
@@ -72,19 +111,14 @@ def start_script(
     words = [placeholders.fill_text(word, trial_values) for word in command]
     words = _with_interpreter(words)
     words = arguments.insert_params(words, values, params_file, config.arguments.style, config.spelling)
-    if trial.checkpoint and config.resume:
-        resume_values = trial_values | {"saved": str(folder.newest_entry())}
-        words += [placeholders.fill_text(word, resume_values) for word in config.resume]
+    words += [placeholders.fill_text(word, trial_values) for word in last_words]
     words = _with_startup_in_pythonpath(words)
 
     environment = _base_environment(trial_values, params_file)
     if words[commands.program_index(words)] != sys.executable:
         environment["PATH"] = wrap_launchers(environment["PATH"], scratch)
-    environment |= events.variables
-    environment["SWEEP_SPARES"] = "" if folder.is_known_to_script else str(folder.spares)
+    environment |= variables
     environment |= saved_outputs.mlflow_variables(scratch / "mlruns", config.metrics.sources)
-    if port:
-        environment |= _torchrun_variables(trial, port)
     if "env" in config.styles:
         environment |= _param_variables(values, config.spelling)
     if config.wandb:
@@ -101,7 +135,7 @@ def start_script(
         environment,
         script=config.script,
         interactive=options.debug,
-        separates_ranks=trial.world_size == 1,  # otherwise the ranks are the workers, and only rank 0's script is read
+        separates_ranks=is_alone,
     )
 
 

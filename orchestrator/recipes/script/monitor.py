@@ -318,7 +318,7 @@ class ScriptMonitor:
     def _require_report(self) -> None:
         """Raise NoObjective on every rank if the script has ended without an evaluation."""
         message = ""
-        if self._trial.rank == 0 and not self._evaluations.has_any:
+        if self._trial.rank == 0 and self._context.judging.objectives and not self._evaluations.has_any:
             process = self._watcher.process
             message = self._reader.explain_missing_objective()
             message += process.describe_untapped_python() + process.describe_last_lines()

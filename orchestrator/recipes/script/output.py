@@ -74,7 +74,7 @@ class OutputReader:
         self._is_in_rich_bar = False  # Rich wraps its bar's metrics onto further lines
         self._announced_phase: str | None = None  # it holds for the next line with an objective
         self._announced_role = ""
-        self._objective = objectives[0]
+        self._objective = objectives[0] if objectives else ""
         self._has_seen_objective = False
         self._run = ""  # from a heading
         self._fold = ""  # from a line with an objective. It holds for later lines that name none

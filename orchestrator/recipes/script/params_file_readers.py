@@ -1,4 +1,4 @@
-"""Tells, without running a script, whether any of its own code names the variable SWEEP_PARAMS_FILE."""
+"""Tells, without running a script, whether any of its own code names a variable such as SWEEP_PARAMS_FILE."""
 
 import ast
 import contextlib
@@ -13,17 +13,17 @@ from orchestrator.core.usercode import import_root
 from orchestrator.recipes.script.commands import SCRIPT_SUFFIXES
 from orchestrator.recipes.script.config import Config
 
-VARIABLE = b"SWEEP_PARAMS_FILE"
+PARAMS_FILE_VARIABLE = re.compile(b"SWEEP_PARAMS_FILE")
 MAX_FILES = 2_000
 MAX_FILE_BYTES = 256 * 2**20  # the script may be a compiled program
 SHELL_VARIABLE = re.compile(rb"\$\w+")
 PATH_OR_MODULE = re.compile(rb"[\w./-]+")
 
 
-def is_named_by_program(config: Config, inputs: Mapping[str, InputFile]) -> bool:
+def is_named_by_program(config: Config, inputs: Mapping[str, InputFile], variable: re.Pattern[bytes] = PARAMS_FILE_VARIABLE) -> bool:
     """Tell whether the variable is in the command, the script, `code`, or a local file that those import or name."""
     command = " ".join(config.command).encode(errors="replace")
-    if VARIABLE in command:
+    if variable.search(command):
         return True
     folders = [Path(config.folder or ".")]
     if config.script:
@@ -39,7 +39,7 @@ def is_named_by_program(config: Config, inputs: Mapping[str, InputFile]) -> bool
             continue
         seen.add(path)
         source = _read(path)
-        if VARIABLE in source:
+        if variable.search(source):
             return True
         nearest_first = [path.parent, *folders]
         if path.suffix == ".py":

@@ -9,7 +9,8 @@ from orchestrator.core.findings import Finding
 from orchestrator.core.paths import Locator, PathResolver
 from orchestrator.core.usercode import CONFIG_KEY
 from orchestrator.recipes.recipe import KeyRoles, Recipe, Runner
-from orchestrator.recipes.script import params_file_readers, seeding
+from orchestrator.recipes.script import folds, params_file_readers, seeding
+from orchestrator.recipes import placeholders
 from orchestrator.recipes.script.config import Config
 from orchestrator.recipes.script.config_files import config_file
 from orchestrator.recipes.script.resolving import resolve_command, resolve_config_file, resolve_script
@@ -59,6 +60,12 @@ class ScriptRecipe(Recipe[Config]):
 
     def how_to_pass_seed(self, config: Config, code: Iterable[bytes]) -> str | None:
         return seeding.how_to_pass_seed(config, code)
+
+    def how_to_pass_fold(self, config: Config, inputs: Mapping[str, InputFile]) -> str | None:
+        return folds.how_to_pass_fold(config, inputs, self.passes_params(config))
+
+    def keys_that_need_folds(self, config: Config, inputs: Mapping[str, InputFile]) -> Iterable[str]:
+        return placeholders.keys_that_need_folds(folds.placeholders_by_key(config, inputs))
 
     def path_keys(self, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
         yield "script", resolve_script

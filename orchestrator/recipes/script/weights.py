@@ -4,6 +4,7 @@ import enum
 import math
 from pathlib import Path
 
+from orchestrator.core.errors import NoObjective
 from orchestrator.core.records import Unsaved
 from orchestrator.recipes.capture.evaluations import Evaluation
 from orchestrator.recipes.capture.final_model import store_final_weights
@@ -13,6 +14,11 @@ from orchestrator.recipes.script.saved_reports import MadeReport
 from orchestrator.recipes.script.watcher import ScriptState, ScriptWatcher
 from orchestrator.trial.ranks import HEARTBEAT
 from orchestrator.trial.trial import Trial
+
+NO_WEIGHTS = (
+    "The script saved no weights for its objective to be evaluated on. "
+    "Have it save them into {trial.checkpoint} or {trial.folder}."
+)
 
 
 class _FinalSave(enum.IntEnum):
@@ -63,12 +69,14 @@ class ScriptWeights:
     def store_final_save(self) -> None:
         """Store what a script that has ended well has saved at its end, if that can give its score.
 
-        Every rank calls this.
+        Every rank calls this. It raises NoObjective if evaluations are to give the score, and there are no weights.
         """
         self._watcher.list_folder()
         is_only_save = self._saved_reports.has_saved_only_at_end()
         own_finding = self._find_final_save(is_only_save) if self._trial.rank == 0 else _FinalSave.NOTHING
         place = self._context.ranks.agree(HEARTBEAT, [int(own_finding)])[0][0]
+        if place == _FinalSave.NOTHING and not self._context.judging.objectives:
+            raise NoObjective(NO_WEIGHTS)
         if place == _FinalSave.NOTHING:
             return
         copy = self._copy_models if place == _FinalSave.IN_TRIAL_FOLDER else self._watcher.folder.copy_to
@@ -90,7 +98,15 @@ class ScriptWeights:
             return _FinalSave.IN_CHECKPOINT_FOLDER
         if self._saved_reports.models.find():
             return _FinalSave.IN_TRIAL_FOLDER
-        return _FinalSave.IN_CHECKPOINT_FOLDER if weights else _FinalSave.NOTHING
+        if weights:
+            return _FinalSave.IN_CHECKPOINT_FOLDER
+        return _FinalSave.NOTHING if self._context.judging.objectives else self._find_any_files()
+
+    def _find_any_files(self) -> _FinalSave:
+        """Tell where a script whose weights are certain to be needed has written anything that may be those."""
+        if self._watcher.listing:
+            return _FinalSave.IN_CHECKPOINT_FOLDER
+        return _FinalSave.IN_TRIAL_FOLDER if self._saved_reports.models.find_any() else _FinalSave.NOTHING
 
     def _copy_models(self, target: Path) -> None:
         if self._context.ranks.local_rank == 0:

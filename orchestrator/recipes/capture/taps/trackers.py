@@ -106,7 +106,7 @@ def tap_hydra_job(module: ModuleType) -> None:
     def on_job_end(result: JobReturn, **_: object) -> Iterator[Event]:
         returned = result._return_value  # `return_value` would raise a job's error
         objectives = listener.objectives
-        if to_number(returned) is not None:
+        if objectives and to_number(returned) is not None:
             yield metrics_event("hydra", {objectives[0]: returned})
         elif isinstance(returned, Mapping):
             yield metrics_event("hydra", returned)

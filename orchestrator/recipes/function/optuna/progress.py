@@ -40,7 +40,8 @@ class Progress:
             context.tell(ScoredAtLast(id=context.id))
         self._last_step = step
         self._is_last_value_nan = math.isnan(value)
-        metrics = {context.judging.objectives[0]: value}
+        objectives = context.judging.objectives  # there are none if evaluations give them all
+        metrics = {objectives[0] if objectives else "value": value}
         if not math.isfinite(value):
             self._trial.log(metrics, step)
             return
