@@ -60,6 +60,9 @@ def logs(
     overrides: Overrides = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing until the trial ends.")] = False,
     rank: Annotated[int, typer.Option(min=0, metavar="N", help="Which of the trial's workers.")] = 0,
+    evaluation: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Print what this evaluation of the trial's weights has printed.")
+    ] = None,
 ) -> None:
     """Print what a trial has printed."""
     from orchestrator.reporting import one_trial
@@ -69,17 +72,27 @@ def logs(
     workers = int(record.resource("workers"))
     if rank >= workers:
         raise SpecError(f"--rank is {rank}, but the ranks of trial {record.id} end at {workers - 1}.")
+    if evaluation is not None and evaluation not in outcome.evaluations:
+        known = f"It has {', '.join(outcome.evaluations)}." if outcome.evaluations else "It has none."
+        raise SpecError(f"--evaluation is {evaluation}, but the sweep has no evaluation of that name. {known}")
     has_output = False
-    for data in one_trial.output(outcome.store, record.id, rank, follow):
+    for data in one_trial.output(outcome.store, record.id, rank, follow, evaluation):
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
         has_output = True
     if not has_output:
         where = f" on rank {rank}" if workers > 1 else ""
-        note(f"Trial {record.id} has printed nothing{where}.")
+        subject = f"The evaluation {evaluation} of trial" if evaluation else "Trial"
+        note(f"{subject} {record.id} has printed nothing{where}.")
+    if evaluation:
+        return
+    command = f"sweep logs {path_argument(outcome.store.address)}"
     if record.origin:  # it started from the checkpoint of another trial, the donor
-        command = f"sweep logs {path_argument(outcome.store.address)} {record.origin['donor']}"
-        note(f"Its first {record.shared_steps:,} steps were trained by another trial: {command}")
+        note(
+            f"Its first {record.shared_steps:,} steps were trained by another trial: {command} {record.origin['donor']}"
+        )
+    for name in record.evaluations:
+        note(f"Its evaluation {name} has a log of its own: {command} {record.id} --evaluation {name}")
 
 
 @app.command()

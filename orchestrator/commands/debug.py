@@ -283,7 +283,7 @@ class ConsoleLink:
             return
         report = dataclasses.replace(message.report)
         if not self._recipe.saves_unasked and not self._recipe.saves_on_request:
-            for record in self._weights.note_offer(message, report):
+            for record in self._weights.note_offer(message, report, self._objectives):
                 apply_record(self._record, record)
         report.weights = None
         if message.returned and folds.is_result_of_folds(self._record, report, self._objective_names[0]):

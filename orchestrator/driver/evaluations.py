@@ -95,7 +95,7 @@ class EvaluationKeeper:
         del self._findings[attempt.uid]
 
     def end(self, attempt: Attempt, message: AttemptEnded, max_retries: int) -> bool:
-        """Record the result of an evaluation that has left its slot. Return False if it has none, and must run again."""
+        """Record the result of an evaluation that has left its slot. Return False if it must run again instead."""
         assert attempt.evaluation
         findings = self._findings.pop(attempt.uid)
         name = attempt.evaluation.name

@@ -1,4 +1,4 @@
-"""Applies the rules of reuse to evaluations: a stored result counts only if today's spec, code and data would give it."""
+"""Applies the rules of reuse to evaluations: a stored result counts only if today's spec and files would give it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -88,8 +88,8 @@ def trials_lacking_weights(
 ) -> dict[str, list[str]]:
     """Return the trials that could win, but must be trained again for that to be known, each with that reason.
 
-    A deciding evaluation may be added or edited after `checkpoints.keep` has removed most weights. Where it only gives a
-    constraint, the trials that still have weights are evaluated first, and those that the winner beats are left alone.
+    A deciding evaluation may be added or edited after `checkpoints.keep` has removed most weights. Where it gives only
+    a constraint, the trials that still have weights are evaluated first, and those that the winner beats are left out.
     """
     deciding = deciding_evaluations(tops, objectives)
     if not deciding:
@@ -110,7 +110,7 @@ def trials_lacking_weights(
 
 
 def _lacks_any(scored: ScoredTrial, names: Sequence[str]) -> bool:
-    """Tell whether a finished trial that could save weights has no result, and no error, of one of these evaluations."""
+    """Tell whether a finished trial that could save weights has yet to get one of these evaluations."""
     trial = scored.trial
     if not has_finished(trial) or not trial.could_save or scored.breaks_constraints:
         return False

@@ -12,6 +12,7 @@ from orchestrator.core.formatting import (
     format_table,
     printable,
 )
+from orchestrator.core.history import History
 from orchestrator.core.records import Metrics
 from orchestrator.core.scoring.standing import ScoredTrial, score_trial
 from orchestrator.core.trial_record import UNFINISHED, TrialRecord
@@ -177,18 +178,19 @@ def _config_table(record: TrialRecord) -> str:
     return format_table(["key", "value"], rows)
 
 
-def output(store: SweepStore, trial_id: str, rank: int, follow: bool) -> Iterator[bytes]:
+def output(store: SweepStore, trial_id: str, rank: int, follow: bool, evaluation: str | None = None) -> Iterator[bytes]:
     """Yield what one worker of a trial has printed, where `rank` is its rank in distributed training.
 
-    With `follow`, keep polling for more until the trial ends or no driver is running the sweep.
+    With `follow`, keep polling for more until the trial ends or no driver is running the sweep. With the name of
+    an `evaluation`, the output is that of its latest attempt, which is followed until it has ended.
     """
     local_pause, s3_pause = POLL_EVERY
     ledger_reader = store.reader()
     bytes_read: dict[str, int] = {}
     while True:
         # This is asked before the files are read, so that the last pass sees all the output.
-        may_print_more = follow and store.holder() and ledger_reader.read().trials[trial_id].state in UNFINISHED
-        for name, size in store.log_files(trial_id, rank).items():
+        may_print_more = follow and store.holder() and _is_under_way(ledger_reader.read(), trial_id, evaluation)
+        for name, size in store.log_files(trial_id, rank, evaluation).items():
             offset = bytes_read.get(name, 0)
             if size > offset:
                 new_output = store.files.read(name, offset) or b""
@@ -197,3 +199,12 @@ def output(store: SweepStore, trial_id: str, rank: int, follow: bool) -> Iterato
         if not may_print_more:
             return
         time.sleep(s3_pause if store.files.local() is None else local_pause)
+
+
+def _is_under_way(history: History, trial_id: str, evaluation: str | None) -> bool:
+    """Tell whether a trial, or its evaluation of this name, may yet print something in the present run."""
+    record = history.trials[trial_id]
+    if evaluation is None:
+        return record.state in UNFINISHED
+    result = record.evaluations.get(evaluation)
+    return result is None or (bool(result["error"]) and result["time"] < history.runs[-1].time)

@@ -138,7 +138,9 @@ class TrialDraft:
             findings = list(config.check(resources.workers, resources.accelerator))
             findings += self._recipe.check_inputs(config, self.inputs)
             for key in () if common.folds else self._recipe.keys_that_need_folds(config, self.inputs):
-                message = f"{key} asks for the trial's fold, but the spec has no `folds`. Add a line such as `folds: 5`."
+                message = (
+                    f"{key} asks for the trial's fold, but the spec has no `folds`. Add a line such as `folds: 5`."
+                )
                 findings.append(Finding(key=key, message=message))
             self._add_findings([finding for finding in findings if not self._is_awaited(finding.key)])
             self._add_findings(resources.check(self._recipe.launches_process))

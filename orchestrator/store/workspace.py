@@ -16,8 +16,8 @@ from orchestrator.core.permissions import follow_umask
 from orchestrator.core.values import digest
 from orchestrator.store import mirror
 from orchestrator.store.backends.disk import disk_errors, files_under
-from orchestrator.store.sweeps import OUTPUT_SNAPSHOT, SweepStore
 from orchestrator.store.migrations import format1_checkpoints
+from orchestrator.store.sweeps import OUTPUT_SNAPSHOT, SweepStore
 
 SPARE_DISK_BYTES = 2**30  # queued uploads leave this much free, beside room for the next checkpoint
 POLL_INTERVAL = 0.1
@@ -36,7 +36,9 @@ class Workspace:
         on_outputs: A hook that is given `outputs` when that is first asked for.
     """
 
-    def __init__(self, store: SweepStore, trial: str, attempt_id: str, background: bool = True, evaluation: str | None = None) -> None:
+    def __init__(
+        self, store: SweepStore, trial: str, attempt_id: str, background: bool = True, evaluation: str | None = None
+    ) -> None:
         self.store = store
         self.files = store.files
         self.trial = trial

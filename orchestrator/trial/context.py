@@ -121,7 +121,7 @@ class TrialContext:
         return self.task.fold
 
     def copy_of_weights(self) -> Path:
-        """Return a folder with the weights that this attempt evaluates. Nothing that is done to it reaches the store."""
+        """Return a folder with the weights that this attempt evaluates. Changes to it do not reach the store."""
         assert self.resume.source is not None
         return self.workspace.copy_of_weights(*self.resume.source)
 

@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Callable, Mapping
 
+from orchestrator.core.assignment import Task
 from orchestrator.core.errors import TrialError
 from orchestrator.core.evaluation import TEST, EvaluationTask, Measurements
-from orchestrator.core.assignment import Task
 from orchestrator.recipes import registry
 from orchestrator.recipes.evaluation import command, function
 from orchestrator.trial.randomness import seed_everything

@@ -25,7 +25,7 @@ class ModuleSwap:
     """
 
     def __init__(self, own_modules: frozenset[str], is_trials_file: FileTest, is_evaluations_file: FileTest) -> None:
-        """Put the trials' modules aside. `own_modules` names those that the worker had before it ran any user's code."""
+        """Put the trials' modules aside. `own_modules` names those that the worker had before any user's code."""
         self.files: set[str] = set()
         self._own_modules = own_modules
         self._is_users_file = is_trials_file

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from orchestrator.core.assignment import Assignment, Task
 from orchestrator.core.errors import InputChanged, LostCheckpoint, StoreError, TrialError
+from orchestrator.core.evaluation import EvaluationTask
 from orchestrator.core.messages import AttemptEnded, Failed, RunWarning
 from orchestrator.core.platforms import keep_freed_memory
 from orchestrator.core.records import Checkpoint
@@ -23,20 +24,19 @@ from orchestrator.store.workspace import Workspace
 from orchestrator.trial.context import TrialContext
 from orchestrator.trial.link import Link
 from orchestrator.trial.ranks import ANSWER, END, FAILED, disagreement
+from orchestrator.trial.reads import Reads
 from orchestrator.trial.reporter import TrialStopped
 from orchestrator.trial.trial import Trial
 from orchestrator.trial.worker_cache import WorkerCache, device_memory_in_use
 from orchestrator.worker import failures, hub_token
-from orchestrator.core.evaluation import EvaluationTask
-from orchestrator.trial.reads import Reads
 from orchestrator.worker.evaluation import send_measurements, users_evaluation
 from orchestrator.worker.evaluation_isolation import EvaluationIsolation
 from orchestrator.worker.inputs import LocalInputs, localize
-from orchestrator.worker.process_watch import ProcessWatch, imports_user_files
 from orchestrator.worker.isolation import TrialIsolation
 from orchestrator.worker.memory import GarbageCollector, LeakDetector
 from orchestrator.worker.output import TrialOutput
 from orchestrator.worker.process_group import Member
+from orchestrator.worker.process_watch import ProcessWatch, imports_user_files
 from orchestrator.worker.stacks import StackFile
 from orchestrator.worker.trial_setup import LoadedRecipe, build_trial, is_clean_exit, open_workspace
 from orchestrator.worker.user_modules import Renewal
@@ -265,7 +265,8 @@ class Worker:
         ranks = self._member.ranks
         self._cache.free_device()
         is_crowded = (device_memory_in_use() or 0) > MAX_DEVICE_BYTES_KEPT
-        if any(row[0] for row in ranks.agree(ANSWER, [is_crowded])):  # a function's values are not marked as being there
+        is_any_crowded = any(row[0] for row in ranks.agree(ANSWER, [is_crowded]))
+        if is_any_crowded:  # the values of `trial.cached` are not marked as being on the device
             self._cache.drop_all()
             self._cache.free_dropped()
         self._member.held.release()

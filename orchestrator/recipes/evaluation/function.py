@@ -1,7 +1,6 @@
 """Calls the function of an evaluation, and checks what it returns."""
 
 import contextlib
-import copy
 import numbers
 import sys
 from collections.abc import Iterator, Mapping
@@ -28,10 +27,8 @@ def load(config: Config, evaluation: EvaluationTask) -> UserFunction:
 
 def evaluate(function: UserFunction, config: Config, trial: Trial, evaluation: EvaluationTask) -> Measurements:
     """Call the function on a copy of the weights. Raise TrialError unless it returns a mapping of numbers."""
-    if config.params:
-        params = placeholders.params_for(trial, config.params)
-    else:
-        params = copy.deepcopy(evaluation.params)
+    # A built-in recipe has no `params`, so there the function gets the trial's value for each axis.
+    params = placeholders.params_for(trial, config.params or evaluation.params)
     result = function(trial.context.copy_of_weights(), params)
     metrics = _metrics_in(result, evaluation.name)
     error = describe_missing(evaluation, metrics)

@@ -5,8 +5,8 @@ from typing import Any
 
 from orchestrator.core import paths
 from orchestrator.core.assignment import InputFile
-from orchestrator.recipes import placeholders
 from orchestrator.core.paths import PathResolver
+from orchestrator.recipes import placeholders
 from orchestrator.recipes.function.config import Config
 from orchestrator.recipes.recipe import Recipe, Runner
 

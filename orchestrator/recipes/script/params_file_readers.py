@@ -20,7 +20,9 @@ SHELL_VARIABLE = re.compile(rb"\$\w+")
 PATH_OR_MODULE = re.compile(rb"[\w./-]+")
 
 
-def is_named_by_program(config: Config, inputs: Mapping[str, InputFile], variable: re.Pattern[bytes] = PARAMS_FILE_VARIABLE) -> bool:
+def is_named_by_program(
+    config: Config, inputs: Mapping[str, InputFile], variable: re.Pattern[bytes] = PARAMS_FILE_VARIABLE
+) -> bool:
     """Tell whether the variable is in the command, the script, `code`, or a local file that those import or name."""
     command = " ".join(config.command).encode(errors="replace")
     if variable.search(command):

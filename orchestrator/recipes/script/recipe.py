@@ -8,9 +8,9 @@ from orchestrator.core.assignment import InputFile
 from orchestrator.core.findings import Finding
 from orchestrator.core.paths import Locator, PathResolver
 from orchestrator.core.usercode import CONFIG_KEY
+from orchestrator.recipes import placeholders
 from orchestrator.recipes.recipe import KeyRoles, Recipe, Runner
 from orchestrator.recipes.script import folds, params_file_readers, seeding
-from orchestrator.recipes import placeholders
 from orchestrator.recipes.script.config import Config
 from orchestrator.recipes.script.config_files import config_file
 from orchestrator.recipes.script.resolving import resolve_command, resolve_config_file, resolve_script
