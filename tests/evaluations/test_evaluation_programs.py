@@ -17,7 +17,7 @@ def test_a_function_gets_a_copy_of_the_weights_and_the_params_and_has_a_log_of_i
             return {"accuracy": numpy.float32(0.5), "by_class": {"cat": 1}, "undefined": float("nan")}
     """
     folder.write("bench.py", source)
-    results = sweep.run({"params": {"width": 8, "seed": "{trial.seed}"}, "seed": 7})
+    results = sweep.run({"params": {"x": 0, "width": 8, "seed": "{trial.seed}"}, "seed": 7})
     assert sweep.metrics(1) == {"bench/accuracy": 0.5, "bench/by_class/cat": 1}
     assert not sweep.record(2).evaluations
     trial_folder = folder.folder / "runs/s/trials" / results.best

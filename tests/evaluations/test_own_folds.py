@@ -30,7 +30,7 @@ def scores_by_fold(results):
     "training",
     [
         {"function": "train.py:asks"},
-        {"function": "train.py:by_param", "params.fold": "{trial.fold}"},
+        {"function": "train.py:by_param", "params": {"x": 0, "fold": "{trial.fold}"}},
         SCRIPT | {"command": ["sh", "-c", "echo loss=$(({trial.fold} + {trial.folds}))"]},
         SCRIPT | {"command": ["sh", "-c", "echo loss=$((SWEEP_TRIAL_FOLD + SWEEP_TRIAL_FOLDS))"]},
     ],
