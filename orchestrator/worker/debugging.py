@@ -52,7 +52,7 @@ def run(assignment: Assignment, resources: Resources, link: Link) -> str | None:
     )
     config_values, guard = localize(assignment, cache, {}, Reads())
     trial.context.inputs.recording = guard.recording  # by which a shared folder is told from an outdated one
-    recipe = LoadedRecipe(assignment.task.recipe, config_values)
+    recipe = LoadedRecipe(assignment.task, config_values)
     try:
         return _run_to_end(recipe, trial, open_debugger=assignment.options.debugger)
     finally:
