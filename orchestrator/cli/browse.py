@@ -65,6 +65,7 @@ def logs(
     ] = None,
 ) -> None:
     """Print what a trial has printed."""
+    from orchestrator.commands import lookup
     from orchestrator.reporting import one_trial
 
     outcome = _read_outcome(spec, overrides)
@@ -72,9 +73,8 @@ def logs(
     workers = int(record.resource("workers"))
     if rank >= workers:
         raise SpecError(f"--rank is {rank}, but the ranks of trial {record.id} end at {workers - 1}.")
-    if evaluation is not None and evaluation not in outcome.evaluations:
-        known = f"It has {', '.join(outcome.evaluations)}." if outcome.evaluations else "It has none."
-        raise SpecError(f"--evaluation is {evaluation}, but the sweep has no evaluation of that name. {known}")
+    if evaluation is not None:
+        lookup.require_evaluation(evaluation, outcome.evaluations)
     has_output = False
     for data in one_trial.output(outcome.store, record.id, rank, follow, evaluation):
         sys.stdout.buffer.write(data)

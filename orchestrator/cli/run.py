@@ -87,6 +87,12 @@ def debug(
     trial: Annotated[
         str | None, trial_option("Take this trial's values, or those of `best`. By default the first's.")
     ] = None,
+    evaluation: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Train nothing, and run this evaluation on the weights of --trial or `best`."
+        ),
+    ] = None,
     debugger: Annotated[bool, typer.Option(help="Open pdb after an exception.")] = True,
 ) -> None:
     """Run one trial in this process, without Ray, and show each metric as it is read."""
@@ -98,7 +104,10 @@ def debug(
         raise SpecError(f"debug runs today's code and spec, so give the spec, and not the folder {spec}.")
     # With `leaders`, an unfinished sweep that this spec `needs` supplies the values of its best trial so far.
     loaded = Chain(spec, overrides or (), leaders=True).spec
-    debugging.run(loaded, debugging.choose(loaded, trial), debugger)
+    if evaluation is None:
+        debugging.run(loaded, debugging.choose(loaded, trial), debugger)
+    else:
+        debugging.run_evaluation(loaded, trial or "best", evaluation, debugger)
 
 
 @app.command()

@@ -4,7 +4,7 @@
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from orchestrator.chains.chain import Chain
@@ -167,3 +167,10 @@ def _require_ledger(store: SweepStore) -> SweepStore:
     if not store.ledger.exists():
         raise SpecError(f"No sweep has run at {store.address}.")
     return store
+
+
+def require_evaluation(name: str, known_names: Collection[str]) -> None:
+    """Raise SpecError unless the name that was given for `--evaluation` is one of the sweep's."""
+    if name not in known_names:
+        known = ", ".join(known_names) or "none"
+        raise SpecError(f"--evaluation is {name}, but the sweep has no evaluation of that name. It has {known}.")

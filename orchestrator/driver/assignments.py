@@ -15,6 +15,7 @@ from orchestrator.core.assignment import (
     Storage,
     Task,
 )
+from orchestrator.core.evaluation import EvaluationTask
 from orchestrator.core.permissions import current_umask
 from orchestrator.core.redaction import secrets_among
 from orchestrator.core.scoring.objective import reported_objectives, scored_by
@@ -52,11 +53,13 @@ def build_assignment(
     resume: Resume | None = None,
     fork_plan: ForkPlan | None = None,
     files: FileTransfer | None = None,
+    evaluation: EvaluationTask | None = None,
 ) -> Assignment:
     """Return the assignment for one attempt. By default it is a first start from nothing, which shares no steps.
 
     `trial_id` is the id in the ledger. It differs from `trial.id` once PBT has given the trial new values. `pins`
     gives the commit for each Hugging Face hub name. With `judge_every_report`, each report waits for the scheduler.
+    With an `evaluation`, `trial` is its program, and `resume` names the weights.
     """
     settings = spec.settings
     return Assignment(
@@ -77,10 +80,11 @@ def build_assignment(
             files=trial.inputs,
             pins=dict(pins),
             data_revision=trial.recipe.data_revision,
+            evaluation=evaluation,
         ),
         resume=resume or Resume(),
         fork_plan=fork_plan or ForkPlan(),
-        judging=_judging(settings, judge_every_report),
+        judging=Judging() if evaluation else _judging(settings, judge_every_report),
         environment=_environment(trial, spec, files or FileTransfer()),
         storage=Storage(
             store=store.location,
@@ -90,7 +94,7 @@ def build_assignment(
             cache_folder=settings.cache.folder,
             prepare_with=settings.cache.packages if settings.cache.prepare_remotely else None,
             compiler_cache=settings.cache.compiler,
-            keeps_weights=spec.saves_weights,
+            keeps_weights=spec.saves_weights and not evaluation,
         ),
         options=options,
     )

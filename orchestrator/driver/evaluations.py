@@ -3,15 +3,13 @@
 An evaluation leaves one record, at its end. So one that is interrupted, or whose driver is killed, simply runs again.
 """
 
-import dataclasses
 import logging
-import math
 import time
 from collections import Counter
 from dataclasses import dataclass, field
 
 from orchestrator.core import messages
-from orchestrator.core.assignment import Assignment, AttemptOptions, Judging, Resume
+from orchestrator.core.assignment import Assignment, AttemptOptions, Resume
 from orchestrator.core.evaluation import Measurements
 from orchestrator.core.messages import Action, Answer, AttemptEnded, Failed, Message
 from orchestrator.core.reads import Read
@@ -20,7 +18,7 @@ from orchestrator.driver.assignments import FileTransfer, build_assignment, puls
 from orchestrator.driver.read_intake import used_record
 from orchestrator.driver.trial_warnings import TrialWarnings
 from orchestrator.search.attempt import Attempt
-from orchestrator.search.evaluation_schedule import new_result
+from orchestrator.search.evaluation_results import measured_result, new_result
 from orchestrator.spec.sweep import Spec
 from orchestrator.store.journal import Journal
 
@@ -54,7 +52,7 @@ class EvaluationKeeper:
         assert attempt.source
         self._findings[attempt.uid] = _Findings()
         record = attempt.trial.record
-        assignment = build_assignment(
+        return build_assignment(
             attempt.spec,
             spec,
             trial_id=attempt.id,
@@ -68,11 +66,8 @@ class EvaluationKeeper:
                 pulse_every=pulse_interval(spec.settings),
             ),
             files=files,
+            evaluation=attempt.evaluation,
         )
-        assignment.task.evaluation = attempt.evaluation
-        assignment.judging = Judging()
-        assignment.storage.keeps_weights = False
-        return assignment
 
     def handle(self, attempt: Attempt, message: Message) -> Answer | None:
         """Take in any message but the last. Return the answer if the worker waits for one."""
@@ -108,40 +103,30 @@ class EvaluationKeeper:
             self._retries_used[attempt.id, name] += 1
             log.warning(f"The evaluation {name} of trial {attempt.id} was interrupted, and runs again.")
             return False
-        self.failures_in_a_row = 0 if has_succeeded else self.failures_in_a_row + 1
-        self._journal.emit(self._record(attempt, findings, message))
+        record = self._record(attempt, findings, message)
+        self.failures_in_a_row = self.failures_in_a_row + 1 if record.result["error"] else 0
+        self._journal.emit(record)
         return True
 
     def _record(self, attempt: Attempt, findings: _Findings, message: AttemptEnded) -> Evaluated:
         assert attempt.evaluation and attempt.source
-        name = attempt.evaluation.name
-        found = findings.measurements or Measurements(metrics={})
-        finite = {metric: value for metric, value in found.metrics.items() if math.isfinite(value)}
-        error = _describe_failure(attempt, message, dataclasses.replace(found, metrics=finite))
-        result = new_result(name, attempt.spec, weights=attempt.source[1], error=error)
-        result["seconds"] = message.seconds or time.monotonic() - attempt.started
+        weights = attempt.source[1]
+        error = _describe_failure(attempt, message)
         if error:
+            result = new_result(attempt.evaluation.name, attempt.spec, weights, error)
+        else:
+            found = findings.measurements or Measurements(metrics={})
+            result = measured_result(attempt.evaluation, attempt.spec, weights, found)
+        result["seconds"] = message.seconds or time.monotonic() - attempt.started
+        if result["error"]:
             return Evaluated(id=attempt.id, result=result)
         used = used_record(attempt.id, attempt.spec, findings.reads, self._journal.history.reads)
-        result["metrics"] = {f"{name}/{metric}": value for metric, value in finite.items()}
-        result["intervals"] = {
-            f"{name}/{metric}": list(bounds)
-            for metric, bounds in found.intervals.items()
-            if metric in finite and all(map(math.isfinite, bounds))
-        }
-        result["sample"] = found.sample
         result["reads"] = used.rows
         return Evaluated(id=attempt.id, result=result, first_new=used.first_new, new=used.new)
 
 
-def _describe_failure(attempt: Attempt, message: AttemptEnded, found: Measurements) -> str | None:
-    """Return the error of an evaluation that has ended, or None if it has given all that is needed of it."""
-    assert attempt.evaluation
+def _describe_failure(attempt: Attempt, message: AttemptEnded) -> str | None:
+    """Return the error of an evaluation that has not run to its end, or None if it has."""
     if attempt.error:
         return f"The checkpoint {attempt.error.text}." if attempt.error.lost_checkpoint else attempt.error.text
-    if message.lost:
-        return f"It lost its workers: {message.lost}."
-    for metric in attempt.evaluation.required:
-        if metric not in found.metrics:
-            return f"It gave no finite value for {metric}."
-    return None if found.metrics else "It gave no finite metric."
+    return f"It lost its workers: {message.lost}." if message.lost else None

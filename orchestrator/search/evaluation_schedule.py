@@ -4,24 +4,28 @@ A "deciding" evaluation gives an objective or a constraint's metric, and runs as
 others run on the best trials once the search and its repeats have ended, so nothing that they find can steer those.
 """
 
-import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.evaluation import EvaluationTask
 from orchestrator.core.records import Evaluated, Evaluation, Record
 from orchestrator.core.scoring.evaluated import deciding_evaluations, required_metrics, wanted_evaluations
+from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.scoring.ranking import rank
 from orchestrator.core.scoring.standing import ScoredTrial, has_finished, score_trial
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.candidate import Candidate
+from orchestrator.search.evaluation_results import new_result
 from orchestrator.search.roster import Roster
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 
-NO_WEIGHTS = "The trial saved no weights with its score."
+NO_WEIGHTS = (
+    "The trial saved no weights to evaluate. A function gives `save` to trial.report or saves into trial.folder, "
+    "and a script saves into {trial.checkpoint} or {trial.folder}."
+)
 WEIGHTS_ARE_GONE = "The weights of its score are no longer stored. `sweep export --retrain` makes them again."
 
 
@@ -117,7 +121,7 @@ class EvaluationSchedule:
             elif name not in self._deciding:  # otherwise the trial is trained again if it could win
                 self._record_obstacle(record, new_result(name, program, weights, WEIGHTS_ARE_GONE), stored)
             return
-        task = EvaluationTask(name=name, params=trial.spec.params, required=required_metrics(name, self._objectives))
+        task = evaluation_task(name, trial.spec, self._objectives)
         self.queue.append(Attempt(trial=trial, spec=program, source=(record.id, weights), reports=0, evaluation=task))
         self._unfinished.setdefault(record.id, set()).add(name)
 
@@ -126,21 +130,6 @@ class EvaluationSchedule:
             self._emit(Evaluated(id=record.id, result=result))
 
 
-def new_result(name: str, program: TrialSpec | None, weights: str, error: str | None = None) -> Evaluation:
-    """Return the record of an evaluation that has found nothing so far. `program` is None if it is not valid."""
-    definition = program.definition() if program else None
-    return Evaluation(
-        name=name,
-        key=program.id if program else "",
-        weights=weights,
-        metrics={},
-        intervals={},
-        sample="",
-        error=error,
-        seconds=0.0,
-        time=time.time(),
-        config=definition.config if definition else {},
-        inputs=definition.inputs if definition else {},
-        reads=[],
-        revision=program.recipe.revision if program else 0,
-    )
+def evaluation_task(name: str, trial: TrialSpec, objectives: Sequence[Objective]) -> EvaluationTask:
+    """Return what a worker is told of one evaluation of a trial, beside its program."""
+    return EvaluationTask(name=name, params=trial.params, required=required_metrics(name, objectives))

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from orchestrator.core.encoding import to_json
-from orchestrator.core.records import Record, Run, StateChange, Warned
+from orchestrator.core.records import Evaluated, Record, Run, StateChange, Warned
 from orchestrator.core.redaction import Redactor, is_credential
 
 # These fields hold what users and their programs wrote. Ids, names of files and metrics are never changed.
@@ -22,6 +22,10 @@ def without_secrets(record: Record) -> Record:
     """
     if isinstance(record, StateChange) and record.error:
         return dataclasses.replace(record, error=Redactor()(record.error))
+    if isinstance(record, Evaluated) and record.result["error"]:
+        result = record.result.copy()
+        result["error"] = Redactor()(result["error"])
+        return dataclasses.replace(record, result=result)
     if isinstance(record, Warned):
         return dataclasses.replace(record, text=Redactor()(record.text))
     if isinstance(record, Run):

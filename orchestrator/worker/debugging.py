@@ -1,4 +1,4 @@
-"""Runs one trial in this process and on its terminal, as a worker would, but with nothing between it and a debugger."""
+"""Runs a trial and its evaluations in this process, as a worker would, but with nothing between them and a debugger."""
 
 import bdb
 import contextlib
@@ -7,72 +7,109 @@ import os
 import pdb
 import sys
 import traceback
+from collections.abc import Iterator, Mapping
 
 from orchestrator.core.assignment import Assignment
 from orchestrator.core.errors import SweepError
-from orchestrator.recipes import registry
+from orchestrator.core.evaluation import Measurements
 from orchestrator.spec.settings import Resources
 from orchestrator.store.cache import SharedCache
 from orchestrator.store.sweeps import SweepStore
-from orchestrator.store.workspace import Workspace
 from orchestrator.training import hub_kernels
 from orchestrator.training.devices import DEVICES, Device
 from orchestrator.trial.link import Link
+from orchestrator.trial.overlay import Overlay
 from orchestrator.trial.reads import Reads
 from orchestrator.trial.reporter import TrialStopped
 from orchestrator.trial.trial import Trial
 from orchestrator.trial.worker_cache import WorkerCache
 from orchestrator.worker import failures
-from orchestrator.worker.inputs import localize
-from orchestrator.worker.process_group import Member, Peer
-from orchestrator.worker.trial_setup import LoadedRecipe, build_trial, is_clean_exit
+from orchestrator.worker.evaluation import load_program, require_measurements, run_program, users_evaluation
+from orchestrator.worker.inputs import LocalInputs, localize
+from orchestrator.worker.module_swap import take_out_modules
+from orchestrator.worker.process_group import Member, Peer, as_single_process
+from orchestrator.worker.process_state import ProcessSnapshot
+from orchestrator.worker.trial_setup import LoadedRecipe, build_trial, is_clean_exit, open_workspace
 
 
-def run(assignment: Assignment, resources: Resources, link: Link) -> str | None:
-    """Run the trial, and raise SweepError if it fails.
+class DebugWorker:
+    """This process as a group of one worker. Its methods raise SweepError if the user's code fails."""
 
-    If it returns a value that cannot be read as metrics, return a description of that value, and otherwise None.
-    """
-    device = _find_device(resources.accelerator)
-    hub_kernels.refuse()
-    # These must be set before torch is loaded.
-    os.environ["OMP_NUM_THREADS"] = str(max(int(resources.cpus), 1))
-    os.environ.update(device.hiding_gpus(set_by_user=resources.env))
-    os.environ.update(assignment.environment.variables)
-    store = SweepStore(assignment.storage.store, assignment.storage.sweep)
-    cache = SharedCache(store.files)
-    launches_process = registry.load(assignment.task.recipe).launches_process
-    trial = build_trial(
-        assignment,
-        _sole_member(device, launches_process),
-        link=link,
-        workspace=Workspace(store, assignment.id, ""),
-        shared_cache=cache,
-        worker_cache=WorkerCache(),
-    )
-    config_values, guard = localize(assignment, cache, {}, Reads())
-    trial.context.inputs.recording = guard.recording  # by which a shared folder is told from an outdated one
-    recipe = LoadedRecipe(assignment.task, config_values)
-    try:
-        return _run_to_end(recipe, trial, open_debugger=assignment.options.debugger)
-    finally:
+    def __init__(self, resources: Resources, variables: Mapping[str, str], launches_process: bool) -> None:
+        """Set the process up for trials with these resources and environment variables."""
+        device = _find_device(resources.accelerator)
+        hub_kernels.refuse()
+        # These must be set before torch is loaded.
+        os.environ["OMP_NUM_THREADS"] = str(max(int(resources.cpus), 1))
+        os.environ.update(device.hiding_gpus(set_by_user=resources.env))
+        os.environ.update(variables)
+        self._member = _sole_member(device, launches_process)
+        self._own_modules = frozenset(sys.modules)
+        self._first_settings = ProcessSnapshot()
+        self._local_files = Overlay(lambda *_: None)  # it is never installed, and only tells the user's files apart
+
+    def train(self, assignment: Assignment, link: Link) -> str | None:
+        """Run the trial. If it returns a value that cannot be read as metrics, return a description of that value."""
+        trial, local = self._begin(assignment, link)
+        recipe = LoadedRecipe(assignment.task, local.config)
+        with _explaining_failure("trial", assignment.options.debugger):
+            recipe.import_user_code()
+            return trial.context.reporter.report_result(recipe.run(trial))
+        return None  # it was stopped, or has exited
+
+    def evaluate(self, assignment: Assignment, link: Link) -> Measurements:
+        """Run an evaluation, without the modules and the settings that the user's code has left so far."""
+        evaluation = assignment.task.evaluation
+        assert evaluation
+        is_local = self._local_files.is_local
+        self._member.ensure_process_group()
+        self._first_settings.restore(is_local)
+        take_out_modules(self._own_modules, is_local)
+        os.environ.update(assignment.environment.variables)
+        trial, local = self._begin(assignment, link)
+        explaining = _explaining_failure(f"evaluation {evaluation.name}", assignment.options.debugger)
+        with contextlib.closing(trial.context.workspace), explaining:
+            if not users_evaluation(assignment.task):
+                return require_measurements(LoadedRecipe(assignment.task, local.config).run(trial))
+            with as_single_process():
+                return run_program(load_program(assignment.task.recipe, local.config, evaluation), trial, evaluation)
+        return Measurements(metrics={})  # it has exited
+
+    def close(self) -> None:
+        """End the process group."""
         with contextlib.suppress(Exception):
             importlib.import_module("torch.distributed").destroy_process_group()
 
+    def _begin(self, assignment: Assignment, link: Link) -> tuple[Trial, LocalInputs]:
+        store = SweepStore(assignment.storage.store, assignment.storage.sweep)
+        cache = SharedCache(store.files)
+        trial = build_trial(
+            assignment,
+            self._member,
+            link=link,
+            workspace=open_workspace(assignment, store),
+            shared_cache=cache,
+            worker_cache=WorkerCache(),
+        )
+        local = localize(assignment, cache, {}, Reads())
+        trial.context.inputs.recording = local.guard.recording  # by which a shared folder is told from an outdated one
+        self._local_files.root = local.guard.root
+        self._local_files.generated = local.guard.generated
+        return trial, local
 
-def _run_to_end(recipe: LoadedRecipe, trial: Trial, open_debugger: bool) -> str | None:
-    """Import the user's code and run the trial. Any failure becomes a SweepError, after pdb if that is wanted."""
+
+@contextlib.contextmanager
+def _explaining_failure(subject: str, open_debugger: bool) -> Iterator[None]:
+    """Turn any failure of the block into a SweepError, after pdb if that is wanted. A stop or a clean exit ends it."""
     try:
-        recipe.import_user_code()
-        return trial.context.reporter.report_result(recipe.run(trial))
+        yield
     except TrialStopped:
-        return None
+        pass
     except SystemExit as request:
         if not is_clean_exit(request):
-            raise SweepError(f"The trial exited with {request.code!r}.") from None
-        return None
+            raise SweepError(f"The {subject} exited with {request.code!r}.") from None
     except bdb.BdbQuit:
-        raise SweepError("The debugger has ended the trial.") from None
+        raise SweepError(f"The debugger has ended the {subject}.") from None
     except SweepError:
         raise
     except Exception as error:
@@ -80,7 +117,7 @@ def _run_to_end(recipe: LoadedRecipe, trial: Trial, open_debugger: bool) -> str 
         if open_debugger:
             pdb.post_mortem(error.__traceback__)
         last_line = traceback.format_exception_only(error)[-1].strip()
-        raise SweepError(f"The trial failed: {last_line}") from None
+        raise SweepError(f"The {subject} failed: {last_line}") from None
 
 
 def _sole_member(device: Device, launches_process: bool) -> Member:

@@ -47,8 +47,12 @@ def send_measurements(result: object, trial: Trial) -> None:
     channel = trial.context.channel
     channel.close()
     channel.inputs.check()
-    if not channel.is_rank_zero:
-        return
+    if channel.is_rank_zero:
+        channel.link.tell(require_measurements(result))
+
+
+def require_measurements(result: object) -> Measurements:
+    """Return what an evaluation has given on rank 0. Raises TrialError if a recipe's tester has given anything else."""
     if not isinstance(result, Measurements):
         raise TrialError(f"The recipe's tester must return Measurements, not a {type(result).__name__}.")
-    channel.link.tell(result)
+    return result

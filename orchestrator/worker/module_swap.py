@@ -26,44 +26,47 @@ class ModuleSwap:
 
     def __init__(self, own_modules: frozenset[str], is_trials_file: FileTest, is_evaluations_file: FileTest) -> None:
         """Put the trials' modules aside. `own_modules` names those that the worker had before any user's code."""
-        self.files: set[str] = set()
-        self._own_modules = own_modules
-        self._is_users_file = is_trials_file
-        self._put_aside = self._take_out()
-        self._is_users_file = is_evaluations_file
-        self._own_modules = frozenset(sys.modules)  # whatever is loaded by now is not the evaluation's
+        self._put_aside = take_out_modules(own_modules, is_trials_file)
+        self.files = set(map(module_file, self._put_aside.values()))
+        self._is_evaluations_file = is_evaluations_file
+        self._earlier_modules = frozenset(sys.modules)  # whatever is loaded by now is not the evaluation's
         self._patches: list[MonkeyPatches] = []
-
-    def _users_modules(self) -> dict[str, ModuleType]:
-        modules = dict(sys.modules)
-        return {name: modules[name] for name in modules.keys() - self._own_modules if self._is_users(modules[name])}
-
-    def _is_users(self, module: object) -> bool:
-        file = module_file(module)
-        if file:
-            return file.endswith(".py") and self._is_users_file(file)
-        # A package without `__init__.py` has only folders. Going through its `__path__` would search for them again.
-        folders = getattr((attributes_of(module) or {}).get("__path__"), "_path", None)
-        return isinstance(folders, list) and any(self._is_users_file(f"{folder}/any.py") for folder in folders)
-
-    def _take_out(self) -> dict[str, ModuleType]:
-        modules = self._users_modules()
-        for name in modules:
-            del sys.modules[name]
-        self.files.update(map(module_file, modules.values()))
-        return modules
 
     def watch_for_patches(self) -> None:
         """Remember what the evaluation is likely to patch. Call this before its import, and again after it."""
-        self._patches.append(MonkeyPatches(list(self._users_modules().values()), self._is_users_file))
+        modules = _users_modules(self._earlier_modules, self._is_evaluations_file)
+        self._patches.append(MonkeyPatches(list(modules.values()), self._is_evaluations_file))
 
     def put_back(self) -> "Definitions":
         """Undo the evaluation's patches, and give the trials their modules again. Return what it had defined."""
         while self._patches:
             self._patches.pop().undo()
-        unloaded = self._take_out()
+        unloaded = take_out_modules(self._earlier_modules, self._is_evaluations_file)
+        self.files.update(map(module_file, unloaded.values()))
         sys.modules.update(self._put_aside)
         return Definitions(unloaded)
+
+
+def take_out_modules(spared_names: frozenset[str], is_users_file: FileTest) -> dict[str, ModuleType]:
+    """Remove the user's modules from `sys.modules`, apart from those with these names, and return them."""
+    modules = _users_modules(spared_names, is_users_file)
+    for name in modules:
+        del sys.modules[name]
+    return modules
+
+
+def _users_modules(spared_names: frozenset[str], is_users_file: FileTest) -> dict[str, ModuleType]:
+    modules = dict(sys.modules)
+    return {name: modules[name] for name in modules.keys() - spared_names if _is_users(modules[name], is_users_file)}
+
+
+def _is_users(module: object, is_users_file: FileTest) -> bool:
+    file = module_file(module)
+    if file:
+        return file.endswith(".py") and is_users_file(file)
+    # A package without `__init__.py` has only folders. Going through its `__path__` would search for them again.
+    folders = getattr((attributes_of(module) or {}).get("__path__"), "_path", None)
+    return isinstance(folders, list) and any(is_users_file(f"{folder}/any.py") for folder in folders)
 
 
 class Definitions:

@@ -9,7 +9,8 @@ import pytest
 
 from orchestrator.cluster import gauges
 from orchestrator.core.history import History
-from orchestrator.core.records import Definition, Report, Run, Start, StateChange
+from orchestrator.core.records import Definition, Evaluated, Report, Run, Start, StateChange
+from orchestrator.search.evaluation_results import new_result
 
 
 class Sweep:
@@ -113,3 +114,14 @@ def test_the_gauge_is_unset_before_a_winner_and_nan_once_there_is_none(sweep, mo
     assert made["sweep_best_score"].set.call_args_list == [
         mock.call(score, {"sweep": "name"}) for score in (1.0, math.nan)
     ]
+
+
+def test_an_evaluation_that_gives_the_objective_changes_the_score(sweep):
+    sweep.begin_run({"maximize": "bench/accuracy", "is_evaluated": True})
+    score = sweep.watch(clock=itertools.count().__next__)
+    sweep.train("only", 2.0)
+    assert score.current() is None
+    result = new_result("bench", None, weights="")
+    result["metrics"] = {"bench/accuracy": 0.75}
+    sweep.emit(Evaluated("only", result))
+    assert 0.75 in [score.current() for _ in range(100)]

@@ -1,0 +1,75 @@
+"""Stored evaluations count for as long as today's spec, code and data would give them."""
+
+from orchestrator.driver.stale_trials import OnStale
+from tests.support.piped import run_chain
+
+READING_BENCH = """
+    import pathlib
+    from scale import SCALE
+
+    def score(weights, params):
+        with open("calls", "a") as calls:
+            print("bench", params["x"], file=calls)
+        return {"accuracy": SCALE * int(pathlib.Path("answers.txt").read_text())}
+"""
+
+
+def test_an_added_evaluation_trains_nothing_and_runs_again_only_after_a_change(sweep, folder):
+    folder.write("bench.py", READING_BENCH)
+    folder.write("scale.py", "SCALE = 1")
+    folder.write("answers.txt", "5")
+    sweep.run({"evaluate": None})
+
+    def run(**options):
+        sweep.run(**options)
+        return sweep.calls, sweep.metrics(1)["bench/accuracy"]
+
+    assert run() == (["bench 1"], 5)
+    assert run() == ([], 5)
+    folder.write("answers.txt", "6")
+    assert run(on_stale=OnStale.LEAVE)[0] == []
+    assert run() == (["bench 1"], 6)
+    folder.write("scale.py", "SCALE = 10")
+    assert run() == (["bench 1"], 60)
+    folder.write("scale.py", "SCALE = 1")
+    assert run() == ([], 6)
+    folder.write("answers.txt", "7")
+    assert run(on_stale=OnStale.ACCEPT) == run() == ([], 6)
+    assert not sweep.results.outcome.stale
+
+
+def test_a_command_runs_again_after_an_edit_to_its_words_its_program_or_what_that_reads(sweep, folder):
+    program = "import sys\nopen('calls', 'a').write('bench')\nprint('score={}' + open('digit').read() + sys.argv[2])"
+    folder.write("bench.py", program.format(1))
+    folder.write("digit", "2")
+
+    def run(word):
+        sweep.run(
+            {"space": {"params.x": [1]}, "evaluate.bench": {"command": f"python bench.py {{weights}} {word}"}}
+            | {"evaluate": None}
+        )
+        return sweep.calls[-1:], sweep.metrics(1)["bench/score"]
+
+    assert run(3) == (["bench"], 123)
+    assert run(3) == ([], 123)
+    assert run(4) == (["bench"], 124)
+    folder.write("digit", "5")
+    assert run(4) == (["bench"], 154)
+    folder.write("bench.py", program.format(6))
+    assert run(4) == (["bench"], 654) and sweep.record(1).starts == 1
+
+
+def test_a_constraint_that_comes_later_trains_again_only_what_could_win(sweep, folder):
+    keys = {"name": "s", "tracking": False, "recipe": "function", "function": "train.py:main", "checkpoints.keep": 1}
+    keys |= {"objective.minimize": "loss", "space": {"params.x": [1, 2, 3]}}
+    run_chain(folder.folder, keys)
+    keys["evaluate"] = {"bench": {"function": "bench.py:score"}}
+
+    def run(latency):
+        folder.write("calls", "")
+        outcome, _ = run_chain(folder.folder, keys | {"objective.constraints": {"bench/latency": {"max": latency}}})
+        assert outcome.status == 0
+        return outcome.results.find("best").params["params.x"], folder.lines("calls")
+
+    assert run(latency=9) == (1, ["bench 1"])
+    assert run(latency=8) == (2, ["train 2", "bench 2", "train 3", "bench 3"])
