@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from orchestrator.core import messages, records
 from orchestrator.core.errors import SweepError
+from orchestrator.core.evaluation import NO_WEIGHTS
 from orchestrator.core.formatting import format_bytes, format_count, format_table, printable
 from orchestrator.core.messages import Action, Answer, Message, Reported, SyncRequest
 from orchestrator.core.records import Metrics, Report
@@ -23,7 +24,6 @@ from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import format_value
 from orchestrator.driver.policies import folds, reports
 from orchestrator.driver.report_weights import ReportWeights
-from orchestrator.search.evaluation_schedule import NO_WEIGHTS
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.cache import SharedCache

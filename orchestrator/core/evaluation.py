@@ -9,6 +9,11 @@ from typing import Any
 TEST = "test"
 RESERVED_NAMES = ("train", "eval", TEST)
 WEIGHTS_PLACEHOLDER = "{weights}"
+HOW_TO_SAVE = (
+    "A function gives `save` to trial.report or saves into trial.folder, "
+    "and a script saves into {trial.checkpoint} or {trial.folder}."
+)
+NO_WEIGHTS = f"The trial saved no weights to evaluate. {HOW_TO_SAVE}"
 
 
 @dataclass(frozen=True, kw_only=True)

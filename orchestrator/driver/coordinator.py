@@ -155,10 +155,10 @@ class Coordinator:
         has_result = self._evaluations.end(attempt, message, self.limits.retries)
         self.planner.settle_evaluation(attempt, again=not has_result)
         self.drop_checkpoints(attempt.trial)
-        if attempt.error and attempt.error.halts:
-            self.give_up(attempt.error.text)
-        elif self._evaluations.failures_in_a_row >= self.limits.failures:
-            self.give_up(f"{self.limits.failures} evaluations have failed in a row. The next run tries them again.")
+        halting_error = attempt.error.text if attempt.error and attempt.error.halts else None
+        reason = halting_error or self._evaluations.reason_to_give_up(self.limits)
+        if reason:
+            self.give_up(reason)
         self._pause_for_target()
 
     @property
@@ -390,6 +390,7 @@ class Coordinator:
         self.planner.settle(attempt.trial, again=attempt_end.is_requeued(change, self.halted))
         self.drop_checkpoints(attempt.trial)
         self._give_up_if_failing(attempt, message, change)
+        self._give_up_if_nothing_can_be_evaluated(attempt.trial.record)
         self._give_up_if_seed_is_unused(self.planner.groups[attempt.trial.spec.group])
         self._pause_for_target()
 
@@ -465,6 +466,13 @@ class Coordinator:
         reason = self._failures.reason_to_give_up(self.limits, self._objectives, all_reports)
         if reason:
             self.give_up(reason)
+
+    def _give_up_if_nothing_can_be_evaluated(self, ended: TrialRecord) -> None:
+        if self.spec.evaluations and ended.state == "completed" and not ended.could_save:
+            records = [trial.record for trial in self.planner.trials.values()]
+            reason = giving_up.reason_for_lack_of_weights(records, self.limits)
+            if reason:
+                self.give_up(reason)
 
     def _give_up_if_seed_is_unused(self, replicates: list[Candidate]) -> None:
         reason = unused_seed.reason_to_give_up(replicates, self.planner.objectives, self.journal.history.reads)

@@ -13,12 +13,14 @@ from orchestrator.core.assignment import Assignment, AttemptOptions, Resume
 from orchestrator.core.evaluation import Measurements
 from orchestrator.core.messages import Action, Answer, AttemptEnded, Failed, Message
 from orchestrator.core.reads import Read
-from orchestrator.core.records import Evaluated, Warned
+from orchestrator.core.records import Evaluated, Evaluation, Warned
+from orchestrator.core.trial_record import TrialRecord
 from orchestrator.driver.assignments import FileTransfer, build_assignment, pulse_interval
 from orchestrator.driver.read_intake import used_record
 from orchestrator.driver.trial_warnings import TrialWarnings
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.evaluation_results import measured_result, new_result
+from orchestrator.spec.settings import Limits
 from orchestrator.spec.sweep import Spec
 from orchestrator.store.journal import Journal
 
@@ -34,18 +36,14 @@ class _Findings:
 
 
 class EvaluationKeeper:
-    """Begins evaluations for the coordinator, takes in their messages, and decides how each has ended.
-
-    Attributes:
-        failures_in_a_row: How many evaluations have failed since one last succeeded.
-    """
+    """Begins evaluations for the coordinator, takes in their messages, and decides how each has ended."""
 
     def __init__(self, journal: Journal, warnings: TrialWarnings) -> None:
-        self.failures_in_a_row = 0
         self._journal = journal
         self._warnings = warnings
         self._findings: dict[str, _Findings] = {}  # by the attempt's uid
         self._retries_used: Counter[tuple[str, str]] = Counter()  # by the trial's id and the evaluation's name
+        self._failures_in_a_row: Counter[str] = Counter()  # by the evaluation's name
 
     def begin(self, attempt: Attempt, spec: Spec, files: FileTransfer) -> Assignment:
         """Follow an evaluation that starts, and return what its workers are told."""
@@ -104,9 +102,30 @@ class EvaluationKeeper:
             log.warning(f"The evaluation {name} of trial {attempt.id} was interrupted, and runs again.")
             return False
         record = self._record(attempt, findings, message)
-        self.failures_in_a_row = self.failures_in_a_row + 1 if record.result["error"] else 0
+        self._count(record.result, attempt.trial.record)
         self._journal.emit(record)
         return True
+
+    def reason_to_give_up(self, limits: Limits) -> str | None:
+        """Return why the sweep must end, if one of its evaluations has failed too often in a row."""
+        for name, count in self._failures_in_a_row.items():
+            if count >= limits.failures:
+                return f"Giving up after the evaluation {name} has failed {count} times in a row. A rerun tries again."
+        return None
+
+    def _count(self, result: Evaluation, trial: TrialRecord) -> None:
+        """Take a result that is about to be recorded into the failures in a row.
+
+        A rerun tries all old failures first. Those say nothing new once the evaluation has succeeded for some trial.
+        """
+        name = result["name"]
+        if not result["error"]:
+            self._failures_in_a_row[name] = 0
+            return
+        is_retry = name in trial.evaluations
+        results = (other.evaluations.get(name) for other in self._journal.history.members)
+        if not is_retry or not any(other and not other["error"] for other in results):
+            self._failures_in_a_row[name] += 1
 
     def _record(self, attempt: Attempt, findings: _Findings, message: AttemptEnded) -> Evaluated:
         assert attempt.evaluation and attempt.source

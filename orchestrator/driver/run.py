@@ -23,9 +23,11 @@ from orchestrator.driver.signals import STDERR, mute_closed_streams, recording_s
 from orchestrator.driver.stale_trials import OnStale
 from orchestrator.driver.updates import Updates
 from orchestrator.outcomes.earlier_sweeps import EarlierSweeps
+from orchestrator.outcomes.evaluation_reuse import EvaluationReview
 from orchestrator.outcomes.staleness import Staleness
 from orchestrator.outcomes.sweep_outcome import SweepOutcome, from_history
 from orchestrator.search.samplers.interface import MakeSampler
+from orchestrator.search.stored_trials import Member
 from orchestrator.spec.settings import inside_job
 from orchestrator.spec.sweep import Spec
 from orchestrator.store.backends.protocol import OUTAGE
@@ -124,6 +126,9 @@ def run(
         if not first:  # otherwise time has passed, and the inputs must be looked at again
             results.staleness = staleness
         results.planned = {trial_id: trial.spec for trial_id, trial in coordinator.planner.trials.items()}
+        members = [Member(trial.record, trial.spec) for trial in coordinator.planner.trials.values()]
+        review = EvaluationReview(stage.spec, journal.history, results.staleness)
+        results.stale_by_evaluations = review.stale_reasons(members)
         results.spec_warnings = [str(problem) for problem in stage.spec.warnings]
     return Outcome(
         results=results,

@@ -80,5 +80,5 @@ def review_evaluations(
     if on_stale is OnStale.ACCEPT:
         for acceptance in review.acceptances(members):
             emit(acceptance)
-    for change in list(review.changes(members, checks_reads=on_stale is not OnStale.LEAVE)):
+    for change in review.changes(members, leaves_stale=on_stale is OnStale.LEAVE):
         emit(change)

@@ -83,7 +83,9 @@ class StallMonitor:
         request.answered = True
         self._stacks_received += 1
         silent_seconds = time.monotonic() - request.silent_since
-        text = f"Trial {request.trial_id} has been silent for {format_duration(silent_seconds)}."
+        attempt = self._coordinator.attempts.get(stacks.attempt_id)
+        subject = f"The evaluation {attempt.evaluation.name} of trial" if attempt and attempt.evaluation else "Trial"
+        text = f"{subject} {request.trial_id} has been silent for {format_duration(silent_seconds)}."
         if request.trial_id not in self._notified_trials:  # only once, since some programs are always quiet
             self._notified_trials.add(request.trial_id)
             notifying.notify_of_stall(self._coordinator.spec, request.trial_id, round(silent_seconds, 1), text)

@@ -1,5 +1,6 @@
 """Applies the rules of reuse to evaluations: a stored result counts only if today's spec and files would give it."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from orchestrator.core.errors import SpecError
@@ -26,61 +27,88 @@ class EvaluationReview:
         self._spec = spec
         self._history = history
         self._staleness = staleness
+        self._deciding = deciding_evaluations(spec.evaluations, spec.settings.objective)
+        self._programs: dict[tuple[str, str], TrialSpec | None] = {}  # by the trial's id and the evaluation's name
 
-    def changes(self, members: Iterable[Member], checks_reads: bool = True) -> Iterator[EvaluationRecord]:
-        """Yield the records that set outdated results aside, and that bring earlier ones back where they hold again.
+    def changes(self, members: Iterable[Member], leaves_stale: bool = False) -> list[EvaluationRecord]:
+        """Return the records that set outdated results aside, and that bring earlier ones back where they hold again.
 
-        Without `checks_reads`, a change to a file or a variable that an evaluation has read is overlooked.
+        With `leaves_stale`, a deciding result stays although something that it has read has changed, since the trial's
+        score rests on it. `stale_reasons` then names that trial.
         """
+        changes: list[EvaluationRecord] = []
         for record, planned in members:
-            known = [*record.evaluations.values(), *reversed(record.past_evaluations)]
-            if not known:
-                continue
-            report = score_trial(record, self._spec.settings.objective).report
-            weights = (report.weights or "") if report else None
-            for name in dict.fromkeys(result["name"] for result in known):
-                program = self._program(planned, name)
-                current = record.evaluations.get(name)
-                holding = (
-                    result
-                    for result in known
-                    if (result["name"], result["weights"]) == (name, weights)
-                    and (result is current or not result["error"])
-                    and self._holds(result, program, checks_reads)
+            names = dict.fromkeys([*record.evaluations, *(past["name"] for past in record.past_evaluations)])
+            for name in names:
+                valid = self._valid_result(record, planned, name, leaves_stale and name in self._deciding)
+                if valid is record.evaluations.get(name):
+                    continue
+                changes.append(
+                    Evaluated(id=record.id, result=valid) if valid else EvaluationSetAside(id=record.id, name=name)
                 )
-                valid = next(holding, None)
-                if valid is not current:
-                    yield (
-                        Evaluated(id=record.id, result=valid) if valid else EvaluationSetAside(id=record.id, name=name)
-                    )
+        return changes
+
+    def stale_reasons(self, members: Iterable[Member]) -> dict[str, list[str]]:
+        """Return why today's files would not give a trial's deciding results, by the id of each such trial."""
+        reasons: dict[str, list[str]] = {}
+        for record, planned in members:
+            for result, program in self._stale_results(record, planned, self._deciding):
+                reasons.setdefault(record.id, []).extend(self._why_stale(result, program))
+        return reasons
 
     def acceptances(self, members: Iterable[Member]) -> Iterator[Evaluated]:
         """Yield the records that vouch for stale results under today's files. Apply each before taking the next."""
         table = self._history.reads
         for record, planned in members:
-            for name, result in list(record.evaluations.items()):
-                program = self._program(planned, name)
-                if not program or result["key"] != program.id or self._holds(result, program, checks_reads=True):
-                    continue
+            for result, program in self._stale_results(record, planned, list(record.evaluations)):
                 new_reads, rows = table.number(self._staleness.present_reads(as_trial(result), program))
                 accepted = result.copy()
                 accepted["reads"] = rows
                 accepted["revision"] = program.recipe.revision
                 yield Evaluated(id=record.id, result=accepted, first_new=len(table.rows), new=new_reads)
 
+    def _valid_result(
+        self, record: TrialRecord, planned: TrialSpec, name: str, may_be_stale: bool
+    ) -> Evaluation | None:
+        """Return the result that counts under a name: the present one if it holds, or else the latest that does."""
+        program = self._program(planned, name)
+        report = score_trial(record, self._spec.settings.objective).report
+        if program is None or report is None:
+            return None
+        present = [record.evaluations[name]] if name in record.evaluations else []
+        earlier = [past for past in reversed(record.past_evaluations) if past["name"] == name and not past["error"]]
+        matching = [
+            result
+            for result in (*present, *earlier)
+            if result["key"] == program.id and result["weights"] == (report.weights or "")
+        ]
+        fresh = next((result for result in matching if not self._why_stale(result, program)), None)
+        return fresh or (matching[0] if matching and may_be_stale else None)
+
+    def _stale_results(
+        self, record: TrialRecord, planned: TrialSpec, names: Iterable[str]
+    ) -> Iterator[tuple[Evaluation, TrialSpec]]:
+        """Yield each named result that is of today's program, but not of today's files, together with that program."""
+        for name in names:
+            result = record.evaluations.get(name)
+            program = self._program(planned, name) if result else None
+            if result and program and result["key"] == program.id and self._why_stale(result, program):
+                yield result, program
+
     def _program(self, planned: TrialSpec, name: str) -> TrialSpec | None:
         """Return what the spec evaluates under a name for one trial, or None if that is nothing valid."""
-        try:
-            return self._spec.evaluation(planned, name) if name in self._spec.evaluations else None
-        except SpecError:
-            return None
+        key = (planned.id, name)
+        if key not in self._programs:
+            self._programs[key] = None
+            with contextlib.suppress(SpecError):
+                if name in self._spec.evaluations:
+                    self._programs[key] = self._spec.evaluation(planned, name)
+        return self._programs[key]
 
-    def _holds(self, result: Evaluation, program: TrialSpec | None, checks_reads: bool) -> bool:
-        if program is None or result["key"] != program.id:
-            return False
-        if not checks_reads:
-            return True
-        return result["revision"] == program.recipe.revision and not self._staleness.has_changed(result, program)
+    def _why_stale(self, result: Evaluation, program: TrialSpec) -> list[str]:
+        if result["revision"] != program.recipe.revision:
+            return [f"their evaluation {result['name']} ran before a fix to the recipe {program.recipe.name}"]
+        return self._staleness.changes_since(result, program)
 
 
 def trials_lacking_weights(

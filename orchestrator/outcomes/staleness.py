@@ -130,9 +130,11 @@ class Staleness:
         present = self._present(*self._viewpoint(record, planned))
         return [present.of(read) for read in all_reads(record, self._history) if read.kind != "lost"]
 
-    def has_changed(self, result: Evaluation, program: TrialSpec) -> bool:
-        """Tell whether anything that an evaluation has read is different today, as its present program would see it."""
-        return bool(result["reads"] and self._changes(as_trial(result), program))
+    def changes_since(self, result: Evaluation, program: TrialSpec) -> list[str]:
+        """Describe each thing that an evaluation has read and that its present program would find different."""
+        changes = self._changes(as_trial(result), program) if result["reads"] else []
+        reader = f"evaluate.{result['name']}"
+        return [_describe(change, reader) for change in changes[:MAX_CHANGES_PER_TRIAL]]
 
     def new_stamps(self) -> list[tuple[int, str]]:
         """Return the row and the present stamp of each file that had to be opened so far, and proved unchanged."""
@@ -254,10 +256,10 @@ def _program(inputs: Mapping[str, str]) -> Program:
     return tuple(sorted((key, content) for key, content in inputs.items() if key in PROGRAM_KEYS))
 
 
-def _describe(change: Change) -> str:
-    """Return a change as a reason."""
+def _describe(change: Change, reader: str = "they") -> str:
+    """Return a change as a reason. `reader` is the subject for what has read the thing, by default the trials."""
     if change.read.kind == "lost":
-        return "the record of what they read was lost"
+        return f"the record of what {reader} read was lost"
     if change.read.kind == "variable":
         verb = {"removed": "is no longer set", "created": "is now set"}.get(change.verb, "changed")
         return f"the variable {change.name} {verb}"
@@ -265,13 +267,13 @@ def _describe(change: Change) -> str:
     if change.read.given.startswith("/"):
         name = change.read.given + name.removeprefix(change.read.name)
     if change.read.kind == "listing":
-        return f"{name} was {change.verb} since they listed its folder"
+        return f"{name} was {change.verb} since {reader} listed its folder"
     use = "imported" if change.read.kind == "module" else "read"
     if change.verb == "created":
-        return f"{name} was created since they looked for it"
+        return f"{name} was created since {reader} looked for it"
     if change.verb == "changed":
-        return f"{name} changed since they {use} it"
-    return f"{name} was removed since they {use} it"
+        return f"{name} changed since {reader} {use} it"
+    return f"{name} was removed since {reader} {use} it"
 
 
 def _steps_shared_too_long(record: TrialRecord, planned: TrialSpec) -> Iterator[str]:

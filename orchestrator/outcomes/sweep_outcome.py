@@ -60,9 +60,10 @@ class SweepOutcome:
     spec: dict[str, Any]  # the spec as the user wrote it, merged into one mapping
     spec_warnings: list[str] = field(default_factory=list)
     evaluations: dict[str, int] = field(default_factory=dict)  # how many of the best trials get each, by its name
-    # The last two are known only when a spec was given, and not just the sweep's folder.
+    # The rest is known only when a spec was given, and not just the sweep's folder.
     planned: dict[str, TrialSpec] = field(default_factory=dict)  # each trial as today's spec gives it, by id
     tracking: Tracking | None = None
+    stale_by_evaluations: dict[str, list[str]] = field(default_factory=dict)  # the reasons, by the trial's id
 
     @property
     def name(self) -> str:
@@ -138,7 +139,7 @@ class SweepOutcome:
     def stale(self) -> dict[str, list[str]]:
         """The reasons why today's code would not repeat a trial's result, by the id of each such trial."""
         changed = self.staleness.among((record, self.planned.get(record.id)) for record in self.records)
-        return self.lacking_weights | changed
+        return self.stale_by_evaluations | self.lacking_weights | changed
 
     @cached_property
     def lacking_weights(self) -> dict[str, list[str]]:
@@ -309,7 +310,8 @@ def from_spec(spec: Spec) -> SweepOutcome:
     configurations = stored_trials.stored_configurations(spec, history)
     members = stored_trials.members(configurations, history)
     staleness = Staleness.of(spec, store, history)
-    for change in list(EvaluationReview(spec, history, staleness).changes(members)):
+    review = EvaluationReview(spec, history, staleness)
+    for change in review.changes(members, leaves_stale=True):
         history.apply(change)  # only to this copy of the ledger
     outcome = SweepOutcome(
         store=store,
@@ -322,6 +324,7 @@ def from_spec(spec: Spec) -> SweepOutcome:
         planned={record.id: trial for record, trial in members},
         tracking=settings.tracking,
         evaluations=spec.evaluations,
+        stale_by_evaluations=review.stale_reasons(members),
     )
     outcome.staleness = staleness
     return outcome

@@ -16,8 +16,10 @@ from orchestrator.core.usage import Usage
 from orchestrator.core.values import flatten, is_within, nest
 from orchestrator.outcomes import staleness
 from orchestrator.outcomes.earlier_sweeps import EarlierSweeps
+from orchestrator.outcomes.evaluation_reuse import EvaluationReview, trials_lacking_weights
 from orchestrator.outcomes.reruns import trials_to_rerun
 from orchestrator.planning.estimate import Estimate, Estimator, NoEstimate
+from orchestrator.planning.evaluations import evaluation_lines
 from orchestrator.planning.memory import (
     DryRun,
     LargestTrial,
@@ -62,10 +64,16 @@ class SweepPlan:
         members = stored_trials.members(self._stored_configurations, self.history)
         self._expected_total = stored_trials.expected_total(spec, [member.as_planned() for member in members])
         self._records = {member.record.id: member.record for member in members}
-        self.stale = staleness.Staleness.of(spec, self.store, self.history).among(members)
+        judge = staleness.Staleness.of(spec, self.store, self.history)
+        for change in EvaluationReview(spec, self.history, judge).changes(members):
+            self.history.apply(change)  # only to this copy of the ledger
+        planned = [member.as_planned() for member in members]
+        self.stale = judge.among(members)
+        self.stale |= trials_lacking_weights(planned, spec.evaluations, settings.objective, spec.replicates)
         rerun_ids = trials_to_rerun(spec, list(self._records.values()), self.stale)
         self.reruns = {trial_id: self._records[trial_id] for trial_id in rerun_ids}
         reusable = [member.as_planned() for member in members if member.record.id not in self.reruns]
+        self.evaluation_lines = evaluation_lines(spec, reusable)
         owed = OwedTrials(spec, self._stored_configurations, reusable)
         self._final_total = owed.final_total()
         self.on_target = owed.trial_on_target()

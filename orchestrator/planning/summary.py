@@ -39,6 +39,7 @@ def _overview_lines(plan: SweepPlan) -> list[str]:
         _headline(plan),
         f"{plan.done:,} done and {plan.to_run:,} to run{stale_note}, in {plan.store.address}",
     ]
+    lines += plan.evaluation_lines
     steps_line = plan.sharing.text() if plan.knows_steps and not plan.on_target else None
     if steps_line:
         lines.append(steps_line)

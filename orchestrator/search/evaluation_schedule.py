@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from orchestrator.core.errors import SpecError
-from orchestrator.core.evaluation import EvaluationTask
+from orchestrator.core.evaluation import NO_WEIGHTS, EvaluationTask
 from orchestrator.core.records import Evaluated, Evaluation, Record
 from orchestrator.core.scoring.evaluated import deciding_evaluations, required_metrics, wanted_evaluations
 from orchestrator.core.scoring.objective import Objective
@@ -22,10 +22,6 @@ from orchestrator.search.roster import Roster
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 
-NO_WEIGHTS = (
-    "The trial saved no weights to evaluate. A function gives `save` to trial.report or saves into trial.folder, "
-    "and a script saves into {trial.checkpoint} or {trial.folder}."
-)
 WEIGHTS_ARE_GONE = "The weights of its score are no longer stored. `sweep export --retrain` makes them again."
 
 
@@ -92,13 +88,31 @@ class EvaluationSchedule:
             del self._unfinished[attempt.id]
 
     def adopt(self, attempt: Attempt) -> bool:
-        """Take over a running evaluation after the spec was edited, and return whether this spec has queued it too."""
-        for queued in self.queue:
-            if (queued.id, queued.evaluation, queued.spec.id) == (attempt.id, attempt.evaluation, attempt.spec.id):
+        """Take over a running evaluation after the spec was edited, and return whether this spec asks for it too."""
+        assert attempt.evaluation
+        name = attempt.evaluation.name
+        trial = self._roster.trials.get(attempt.id)
+        if not trial or not self._asks_for(attempt, trial, name):
+            return False
+        for queued in list(self.queue):
+            if (queued.id, queued.evaluation) == (attempt.id, attempt.evaluation):
                 self.queue.remove(queued)
-                attempt.trial = queued.trial
-                return True
-        return False
+        self._tried.add((attempt.id, name))
+        self._unfinished.setdefault(attempt.id, set()).add(name)
+        attempt.trial = trial
+        return True
+
+    def _asks_for(self, attempt: Attempt, trial: Candidate, name: str) -> bool:
+        """Tell whether this spec would evaluate the same weights in the same way as an attempt does."""
+        report = score_trial(trial.record, self._objectives).report
+        if name not in self._tops or not report or attempt.source != (attempt.id, report.weights):
+            return False
+        try:
+            program = self._spec.evaluation(trial.spec, name)
+        except SpecError:
+            return False
+        is_same_task = attempt.evaluation == evaluation_task(name, trial.spec, self._objectives)
+        return is_same_task and program is not None and program.id == attempt.spec.id
 
     def _queue(self, trial: Candidate, scored: ScoredTrial, name: str) -> None:
         """Queue one evaluation unless the trial has its result, or record at once why it cannot run."""

@@ -117,7 +117,7 @@ def test_the_gauge_is_unset_before_a_winner_and_nan_once_there_is_none(sweep, mo
 
 
 def test_an_evaluation_that_gives_the_objective_changes_the_score(sweep):
-    sweep.begin_run({"maximize": "bench/accuracy", "is_evaluated": True})
+    sweep.begin_run({"maximize": "bench/accuracy", "evaluated": True})
     score = sweep.watch(clock=itertools.count().__next__)
     sweep.train("only", 2.0)
     assert score.current() is None

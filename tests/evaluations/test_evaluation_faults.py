@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from orchestrator.api.results_object import Results
 from orchestrator.core.evaluation import Measurements
 from orchestrator.core.messages import Action, AttemptEnded, Failed, Reported
 from orchestrator.core.records import Checkpoint, Report
@@ -19,7 +20,7 @@ def stored_bytes(folder):
     return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
 
 
-def test_a_failure_is_shown_without_secrets_and_tried_again_by_the_next_run(sweep, folder, monkeypatch, caplog):
+def test_a_failure_is_shown_without_secrets_and_tried_again_by_the_next_run(sweep, folder, monkeypatch):
     source = """
         import os
 
@@ -32,8 +33,8 @@ def test_a_failure_is_shown_without_secrets_and_tried_again_by_the_next_run(swee
     folder.write("bench.py", source)
     keys = TRAINING | EVALUATE | {"name": "s", "tracking": False, "checkpoints.keep": 0}
     failed, _ = run_chain(folder.folder, keys)
-    assert failed.status == 1 and "ConnectionError: the judge has refused" in caplog.text
-    assert "made-up" not in caplog.text and b"made-up" not in stored_bytes(folder.folder / "runs")
+    assert failed.status == 1 and "ConnectionError: the judge has refused" in str(Results(failed.results).warnings)
+    assert b"made-up" not in stored_bytes(folder.folder / "runs")
     folder.write("mended", "")
     mended, _ = run_chain(folder.folder, keys)
     winner = mended.results.find("best")
@@ -124,6 +125,29 @@ def test_an_update_keeps_an_evaluation_that_is_still_wanted_and_stops_an_edited_
         measure(cluster, new, accuracy=0.9)
         assert cluster.states() == ["completed"] and cluster.assigned.empty()
         assert cluster.driver.journal.history.trials[new.id].evaluations["bench"]["metrics"] == {"bench/accuracy": 0.9}
+
+
+def test_a_sweep_gives_up_on_an_evaluation_that_always_fails_although_another_works(folder):
+    evaluate = {name: {"command": ["true", "{weights}"]} for name in ("bench", "speed")}
+    objective = {"maximize": "bench/accuracy", "constraints": {"speed/accuracy": {"min": 0}}}
+    keys = {"objective": objective, "evaluate": evaluate, "space": {"params.x": [1, 2, 3]}, "limits.failures": 2}
+    with driving(folder.folder / "runs", nodes=[{"CPU": 1}], **keys) as cluster:
+        complete_with_weights(cluster, cluster.take(), loss=1)
+        cluster.post(cluster.take(), Failed("no such task"), AttemptEnded())
+        measure(cluster, cluster.take(), accuracy=1)
+        complete_with_weights(cluster, cluster.take(), loss=1)
+        cluster.post(cluster.take(), Failed("no such task"), AttemptEnded())
+        assert cluster.states().count("completed") == 2
+        assert "the evaluation bench has failed 2 times in a row" in cluster.driver.coordinator.failure
+
+
+def test_a_sweep_gives_up_early_if_no_trial_saves_weights_to_evaluate(folder):
+    keys = {"evaluate": {"bench": {"command": ["true", "{weights}"]}}, "space": {"params.x": [1, 2, 3]}}
+    with driving(folder.folder / "runs", nodes=[{"CPU": 1}], limits={"failures": 2}, **keys) as cluster:
+        cluster.complete(cluster.take(), loss=1)
+        cluster.complete(cluster.take(), loss=2)
+        assert cluster.states().count("completed") == 2
+        assert "none has saved weights for `evaluate`" in cluster.driver.coordinator.failure
 
 
 def test_the_drivers_own_secrets_are_kept_out_of_an_evaluations_error(folder, monkeypatch):

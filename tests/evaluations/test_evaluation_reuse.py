@@ -1,7 +1,10 @@
 """Stored evaluations count for as long as today's spec, code and data would give them."""
 
 from orchestrator.driver.stale_trials import OnStale
-from tests.support.piped import run_chain
+from orchestrator.planning.plan import SweepPlan
+from orchestrator.planning.summary import plan_summary
+from tests.support.evaluated import EVALUATE, TRAINING
+from tests.support.piped import run_chain, spec_in
 
 READING_BENCH = """
     import pathlib
@@ -14,6 +17,10 @@ READING_BENCH = """
 """
 
 
+def plan_text(folder, keys=None):
+    return plan_summary(SweepPlan(spec_in(folder.folder, TRAINING | EVALUATE | (keys or {}))))
+
+
 def test_an_added_evaluation_trains_nothing_and_runs_again_only_after_a_change(sweep, folder):
     folder.write("bench.py", READING_BENCH)
     folder.write("scale.py", "SCALE = 1")
@@ -24,10 +31,10 @@ def test_an_added_evaluation_trains_nothing_and_runs_again_only_after_a_change(s
         sweep.run(**options)
         return sweep.calls, sweep.metrics(1)["bench/accuracy"]
 
+    assert "evaluate.bench scores the best trial, and has yet to score 1 stored trial" in plan_text(folder)
     assert run() == (["bench 1"], 5)
     assert run() == ([], 5)
     folder.write("answers.txt", "6")
-    assert run(on_stale=OnStale.LEAVE)[0] == []
     assert run() == (["bench 1"], 6)
     folder.write("scale.py", "SCALE = 10")
     assert run() == (["bench 1"], 60)
@@ -36,6 +43,22 @@ def test_an_added_evaluation_trains_nothing_and_runs_again_only_after_a_change(s
     folder.write("answers.txt", "7")
     assert run(on_stale=OnStale.ACCEPT) == run() == ([], 6)
     assert not sweep.results.outcome.stale
+
+
+def test_a_score_whose_evaluation_has_read_a_changed_file_is_stale_until_that_runs_again(sweep, folder):
+    folder.write("bench.py", READING_BENCH)
+    folder.write("scale.py", "SCALE = 1")
+    folder.write("answers.txt", "5")
+    keys = {"objective": {"maximize": "bench/accuracy"}, "checkpoints.keep": 1, "space": {"params.x": [1, 2]}}
+    sweep.run(keys)
+    folder.write("answers.txt", "6")
+    left = sweep.run(keys, on_stale=OnStale.LEAVE)
+    assert not sweep.calls and [trial["score"] for trial in left.trials] == [5, 5]
+    assert any("answers.txt changed since evaluate.bench read it" in warning for warning in left.warnings)
+    assert "Running again: 1 stale trial" in plan_text(folder, keys)
+    renewed = sweep.run(keys)
+    assert sweep.calls == ["bench 1", "train 2", "bench 2"] and not renewed.outcome.stale
+    assert [trial["score"] for trial in renewed.trials] == [6, 6]
 
 
 def test_a_command_runs_again_after_an_edit_to_its_words_its_program_or_what_that_reads(sweep, folder):

@@ -31,8 +31,7 @@ def scores_by_fold(results):
     [
         {"function": "train.py:asks"},
         {"function": "train.py:by_param", "params": {"x": 0, "fold": "{trial.fold}"}},
-        SCRIPT | {"command": ["sh", "-c", "echo loss=$(({trial.fold} + {trial.folds}))"]},
-        SCRIPT | {"command": ["sh", "-c", "echo loss=$((SWEEP_TRIAL_FOLD + SWEEP_TRIAL_FOLDS))"]},
+        SCRIPT | {"command": ["sh", "-c", "echo loss=$(({trial.fold} * 2 - SWEEP_TRIAL_FOLD + {trial.folds}))"]},
     ],
 )
 def test_each_trial_gets_its_fold_and_stays_fresh(sweep, folder, training):
@@ -55,4 +54,6 @@ def test_a_script_without_its_fold_and_a_fold_without_folds_are_refused(folder):
         spec_in(folder.folder, keys | {"folds": 3})
     with pytest.raises(SpecError, match="params.fold asks for the trial's fold, but the spec has no `folds`"):
         spec_in(folder.folder, keys | {"params.fold": "{trial.fold}"})
+    folder.write("reads.py", "import os\nos.environ['SWEEP_TRIAL_FOLD']")
+    assert spec_in(folder.folder, keys | {"folds": 3, "command": "python reads.py"}).total == 3
     assert spec_in(folder.folder, keys | {"folds": 3, "params.fold": "${fold}"}).total == 3

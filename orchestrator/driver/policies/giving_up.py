@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from orchestrator.core.evaluation import HOW_TO_SAVE
 from orchestrator.core.messages import AttemptEnded, Failed
 from orchestrator.core.records import Report, State
 from orchestrator.core.scoring.objective import any_has_objectives
+from orchestrator.core.trial_record import TrialRecord
 from orchestrator.spec.settings import Limits
 
 MAX_UNSCORED = 2  # trials that never give the objective, while no other has. One alone may be an odd point
@@ -24,6 +26,16 @@ def failed_for_lack_of_objective(error: Failed | None, message: AttemptEnded) ->
     if error:
         return error.unscored
     return not message.lost
+
+
+def reason_for_lack_of_weights(trials: Sequence[TrialRecord], limits: Limits) -> str | None:
+    """Return why a sweep with evaluations must end, if so many of its trials have completed and none saves weights."""
+    completed = sum(trial.state == "completed" for trial in trials)
+    if completed < limits.failures or any(trial.could_save for trial in trials):
+        return None
+    return (
+        f"Giving up, since {completed} trials have completed and none has saved weights for `evaluate`. {HOW_TO_SAVE}"
+    )
 
 
 @dataclass

@@ -6,16 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator.core.errors import NoObjective
+from orchestrator.core.evaluation import NO_WEIGHTS
 from orchestrator.recipes.capture.final_model import OutputModels, store_final_weights
 from orchestrator.recipes.capture.taps.best_state import observed
 from orchestrator.trial.trial import Trial
 
 LOOKING_SHARE = 0.02  # the most of a trial's time that goes to listing a folder with many files
 QUICK_LOOK = 0.002  # a listing that takes fewer seconds is made at every report
-NO_WEIGHTS = (
-    "The function saved no weights for its objective to be evaluated on. "
-    "Save them into trial.folder, or give `save` to trial.report."
-)
 
 
 @contextlib.contextmanager

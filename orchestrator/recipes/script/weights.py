@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 from orchestrator.core.errors import NoObjective
+from orchestrator.core.evaluation import NO_WEIGHTS
 from orchestrator.core.records import Unsaved
 from orchestrator.recipes.capture.evaluations import Evaluation
 from orchestrator.recipes.capture.final_model import store_final_weights
@@ -14,11 +15,6 @@ from orchestrator.recipes.script.saved_reports import MadeReport
 from orchestrator.recipes.script.watcher import ScriptState, ScriptWatcher
 from orchestrator.trial.ranks import HEARTBEAT
 from orchestrator.trial.trial import Trial
-
-NO_WEIGHTS = (
-    "The script saved no weights for its objective to be evaluated on. "
-    "Have it save them into {trial.checkpoint} or {trial.folder}."
-)
 
 
 class _FinalSave(enum.IntEnum):
