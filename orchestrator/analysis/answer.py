@@ -6,10 +6,10 @@ Every place that shows a sweep's result takes it from here.
 from dataclasses import dataclass, field
 from typing import Literal
 
-from orchestrator.analysis.intervals import Interval
 from orchestrator.analysis.sweep_analysis import Analysis, best_member, losses_of
 from orchestrator.core.evaluation import TEST
 from orchestrator.core.formatting import format_count
+from orchestrator.core.scoring.intervals import Interval
 from orchestrator.core.scoring.standing import ScoredTrial, Tier
 from orchestrator.core.scoring.target import ended_on_target
 from orchestrator.outcomes.sweep_outcome import Score, SweepOutcome

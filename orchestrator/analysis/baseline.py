@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from orchestrator.analysis.intervals import Interval
-from orchestrator.analysis.pairs import PairedComparisons
 from orchestrator.analysis.sweep_analysis import Analysis, Cell, best_member, has_final_score
+from orchestrator.core.scoring.intervals import Interval
+from orchestrator.core.scoring.pairs import PairedComparisons
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from orchestrator.analysis.intervals import Interval, critical_t, degrees_of_freedom, standard_error
-from orchestrator.analysis.pairs import POOLED_CONFIGURATIONS
+from orchestrator.core.scoring.intervals import Interval, critical_t, degrees_of_freedom, standard_error
 from orchestrator.core.scoring.noise import ReplicateLosses
+from orchestrator.core.scoring.pairs import POOLED_CONFIGURATIONS
 
 ESTIMATE_ERROR_RATE = 0.03  # below the 5% that is promised, since a rare bad seed is missing from most samples
 

@@ -11,11 +11,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from orchestrator.analysis.held_out import HeldOut, held_out
-from orchestrator.analysis.intervals import Interval
-from orchestrator.analysis.pairs import PairedComparisons, replicate_losses
 from orchestrator.core.scoring.configuration import ScoredConfiguration, score_configuration
 from orchestrator.core.scoring.curve import LearningCurve
+from orchestrator.core.scoring.intervals import Interval
 from orchestrator.core.scoring.objective import Losses
+from orchestrator.core.scoring.pairs import PairedComparisons, replicate_losses
 from orchestrator.core.scoring.standing import ScoredTrial, used_its_time
 from orchestrator.core.stored_axes import Dimension, dimensions, distinct
 from orchestrator.core.trial_record import TrialRecord

@@ -4,8 +4,8 @@ from typing import Any, NotRequired, TypedDict
 
 from orchestrator.analysis.answer import Source, answer_of, why_stopped
 from orchestrator.analysis.baseline import CellResult, cell_results
-from orchestrator.analysis.intervals import Interval
 from orchestrator.analysis.sweep_analysis import Analysis, best_member, losses_of
+from orchestrator.core.scoring.intervals import Interval
 from orchestrator.outcomes.sweep_outcome import Score
 from orchestrator.reporting import headline
 

@@ -2,9 +2,9 @@
 
 from typing import Any, NotRequired, TypedDict, cast
 
-from orchestrator.analysis import intervals
 from orchestrator.analysis.sweep_analysis import Analysis
 from orchestrator.core.records import Metrics, State
+from orchestrator.core.scoring import intervals
 from orchestrator.core.scoring.objective import Losses, constraints_of
 from orchestrator.core.scoring.standing import ScoredTrial
 from orchestrator.core.trial_record import TrialRecord

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from orchestrator.analysis.answer import Answer, Estimate, answer_of, metric_on_test_rows
-from orchestrator.analysis.intervals import Interval
 from orchestrator.analysis.sweep_analysis import Analysis, best_member, params_of
 from orchestrator.core.evaluation import TEST
 from orchestrator.core.formatting import format_count, format_params
 from orchestrator.core.scoring.curve import LearningCurve
+from orchestrator.core.scoring.intervals import Interval
 from orchestrator.core.scoring.objective import Bounds, constraints_of
 from orchestrator.core.scoring.standing import ScoredTrial, constrained_value
 from orchestrator.core.values import format_value

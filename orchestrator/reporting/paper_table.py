@@ -5,13 +5,13 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from orchestrator.analysis import intervals
 from orchestrator.analysis.answer import metric_on_test_rows
 from orchestrator.analysis.baseline import CellResult, cell_results
 from orchestrator.analysis.sweep_analysis import Analysis, best_member, params_of, stopped_early
 from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import SpecError
 from orchestrator.core.formatting import Table
+from orchestrator.core.scoring import intervals
 from orchestrator.core.scoring.configuration import ScoredConfiguration
 from orchestrator.core.scoring.standing import ScoredTrial, Tier
 from orchestrator.core.values import format_param

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from orchestrator.analysis import intervals
 from orchestrator.analysis.sweep_analysis import losses_of
 from orchestrator.core.formatting import format_params
+from orchestrator.core.scoring import intervals
 from orchestrator.core.scoring.configuration import ScoredConfiguration, score_configuration
 from orchestrator.core.scoring.standing import ScoredTrial
 from orchestrator.core.stored_axes import dimensions

@@ -9,7 +9,6 @@ import pytest
 from scipy import stats
 
 import orchestrator
-from orchestrator.analysis import intervals
 from orchestrator.analysis.failures import failure_groups
 from orchestrator.analysis.importance import importance
 from orchestrator.analysis.range_advice import edges
@@ -52,18 +51,11 @@ def test_a_grid_inside_a_variant_makes_cells(tmp_path):
     ]
 
 
-def test_welchs_interval():
-    # The means differ by 3, with a variance of 1/3 + 4/3 and 50/17 degrees of freedom.
-    half = stats.t.ppf(0.975, 50 / 17) * math.sqrt(5 / 3)
-    assert intervals.differences([1, 2, 3], [[3, 5, 7]])[0] == pytest.approx((3 - half, 3 + half))
-    assert intervals.differences([1, 1], [[3, 3]]) == [(2, 2)]
-
-
 @pytest.mark.parametrize("goal", ["minimize", "maximize"])
 @pytest.mark.parametrize(("gap", "apart"), [(0.01, False), (5, True)])
 def test_it_says_whether_the_leaders_can_be_told_apart(tmp_path, goal, gap, apart):
     keys = {"space": {"params.x": [0, 1]}, "seeds": 3, "objective": {goal: "loss"}}
-    text = summary.full(made(tmp_path, lambda p, seed: gap * p["x"] + seed / 10, **keys).outcome)
+    text = summary.full(made(tmp_path, lambda p, seed: gap * p["x"] + (seed + p["x"]) % 3 / 10, **keys).outcome)
     assert ("cannot be told apart" in text) != apart
     assert ("is ahead of the runner-up" in text) == apart
     assert f"± {stats.t.ppf(0.975, 2) * 0.1 / math.sqrt(3):.3g}" in text
@@ -191,7 +183,8 @@ def test_a_sweep_without_trials_still_shows(tmp_path):
 def test_results_are_a_mapping_of_the_json_fields(tmp_path):
     results = made(tmp_path, lambda p, seed: p["x"] + seed, space={"params.x": [1, 2]}, seeds=2)
     assert "best" in results and "pareto" not in results
-    assert list(results) == list(results.keys()) == ["name", "best", "warnings", "compute", "disk", "trials", "groups"]
+    fields = ["name", "best", "warnings", "compute", "disk", "trials", "groups", "answer", "cells"]
+    assert list(results) == list(results.keys()) == fields
     assert dict(results) == results.to_json() == {key: getattr(results, key) for key in results}
 
 

@@ -9,13 +9,13 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, TypedDict
 
-from orchestrator.analysis.intervals import Interval
 from orchestrator.analysis.scaling import laws, tuning
 from orchestrator.analysis.scaling.ladder import Ladder, describe_run_size
 from orchestrator.analysis.scaling.laws import LossLaw, Point, PowerLaw, TokensTrend
 from orchestrator.core.errors import SpecError
 from orchestrator.core.formatting import format_count, format_magnitude
 from orchestrator.core.json_document import JsonDocument
+from orchestrator.core.scoring.intervals import Interval
 
 FEWEST_SIZES = 3  # two to fit a law, and one to check it on
 FAR_EXTRAPOLATION = 10  # a prediction so many times beyond the ladder gets a warning

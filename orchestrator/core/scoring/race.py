@@ -11,10 +11,14 @@ from collections.abc import Sequence
 
 from orchestrator.core.replicates import MIN_RACE_LENGTH, Replicates
 from orchestrator.core.scoring.noise import ReplicateLosses, noise_of_gaps
+from orchestrator.core.scoring.pairs import PairedComparisons
 from orchestrator.core.scoring.tolerance import in_units
 
 MISS_RATE = 0.05  # the chance that a round drops a contender which is ahead of the leader by the tolerance
-DEFAULT_TOLERANCE = 0.4  # in standard deviations of the gap between two runs
+# These two are in standard deviations of the gap between two runs.
+DEFAULT_TOLERANCE = 0.45
+WIDE_GAP = 2.0
+ROUNDS_TO_CONFIRM = 6  # the most that a race runs only to prove a wide gap
 
 # The loss of each replicate that has ended, in order. It is None after a failure, and infinite after a divergence.
 Results = Sequence[float | None]
@@ -37,8 +41,10 @@ def race(contenders: Sequence[Results], replicates: Replicates) -> list[int]:
         spread = noise_of_gaps(so_far).spread
         results = {index: contenders[index][:length] for index in remaining}
         close = _close_to_leader(results, spread, standard_errors, replicates)
-        remaining = [index for index in remaining if index in close or (index in pilots and length < least)]
-        if len(remaining) < 2 and length >= least:
+        survivors = [index for index in remaining if index in close or (index in pilots and length < least)]
+        if len(survivors) > 1 or length < least:
+            remaining = survivors
+        elif not survivors or length >= ROUNDS_TO_CONFIRM or not _awaits_proof(so_far, survivors[0], replicates):
             break
         for index in remaining:
             owed[index] = max(owed[index], length + 1)
@@ -61,6 +67,16 @@ def _close_to_leader(
         if possible_lead > tolerance:
             close.add(index)
     return close
+
+
+def _awaits_proof(contenders: Sequence[ReplicateLosses], leader: int, replicates: Replicates) -> bool:
+    """Tell whether the leader seems far ahead of all, but so few rounds have run that the answer would name a tie."""
+    rivals = [losses for index, losses in enumerate(contenders) if index != leader]
+    paired = PairedComparisons([contenders[leader], *rivals], comparisons=len(rivals), replicates=replicates)
+    leads = [lead for rival in rivals if (lead := paired.gap(rival, contenders[leader]))]
+    wide_gap = WIDE_GAP * noise_of_gaps(contenders).spread
+    seems_far_ahead = all(statistics.fmean(lead) > wide_gap for lead in leads)
+    return seems_far_ahead and any(lead.low <= 0 for lead in leads)
 
 
 def _finite_losses(results: Results) -> ReplicateLosses:

@@ -6,8 +6,8 @@ A cell is one combination of the values of the grid axes, and holds the configur
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from orchestrator.analysis import intervals
 from orchestrator.analysis.sweep_analysis import Analysis, Cell, best_member, first_losses, params_of, stopped_early
+from orchestrator.core.scoring import intervals
 from orchestrator.core.scoring.configuration import ScoredConfiguration
 from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.values import format_param

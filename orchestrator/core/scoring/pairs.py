@@ -7,15 +7,17 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from orchestrator.analysis.intervals import Interval, critical_t, degrees_of_freedom, standard_error
 from orchestrator.core.replicates import Replicates
 from orchestrator.core.scoring.configuration import ScoredConfiguration
+from orchestrator.core.scoring.intervals import Interval, critical_t, degrees_of_freedom, standard_error
 from orchestrator.core.scoring.noise import Noise, ReplicateLosses, noise_of_gaps
 
 CLAIM_ERROR_RATE = 0.035  # below the 5% that is promised, since real noise is not quite normal
 POOLED_CONFIGURATIONS = 5  # only the best are pooled, since a bad configuration is often far noisier
 ROUNDING = 1e-9  # a spread below this share of the gap is none
-MAX_LOOKS_COUNTED = 10
+# A race looks after every round, but goes on for the sake of a claim only where the gap is wide. So its looks add far
+# less than they would to a test that is repeated until it passes. benchmarks/answers.py measures what they add.
+RACE_LOOKS = 2
 
 
 def replicate_losses(configuration: ScoredConfiguration, replicates: Replicates) -> dict[int, float]:
@@ -40,16 +42,7 @@ class PairedComparisons:
         if repeated and not self._noise.degrees_of_freedom:  # no pairs show it, so one configuration's seeds must
             spread = math.sqrt(2) * statistics.stdev(repeated[0].values())
             self._noise = Noise(spread=spread, degrees_of_freedom=len(repeated[0]) - 1)
-        self._error_rate = CLAIM_ERROR_RATE / self._look_factor(max(map(len, repeated), default=0))
-
-    def _look_factor(self, rounds: int) -> float:
-        """Return what divides the error rate after so many rounds of a race. Each look gets half of what is left."""
-        replicates = self._replicates
-        possible_looks = replicates.count - replicates.least_in_race + 1
-        if not replicates.races or possible_looks == 1:
-            return 1
-        looks = max(rounds - replicates.least_in_race, 0) + 1
-        return min(2 ** min(looks, MAX_LOOKS_COUNTED), 2 * possible_looks)
+        self._error_rate = CLAIM_ERROR_RATE / (RACE_LOOKS if replicates.races else 1)
 
     def gap(self, losses: ReplicateLosses, reference: ReplicateLosses) -> Interval | None:
         """Return the interval of one configuration's mean loss less that of another, or None if the noise is unknown.
