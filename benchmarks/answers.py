@@ -40,7 +40,7 @@ NEGLIGIBLE_GAP = 0.5  # a winner within so many standard deviations of the best 
 NOISES: dict[str, Callable[[random.Random], float]] = {
     "normal": lambda draws: draws.gauss(0, 1),
     "skewed": lambda draws: draws.expovariate(1) - 1,  # a few runs are far worse
-    "lucky": lambda draws: 1 - draws.expovariate(1),  # a few runs are far better
+    "lognormal": lambda draws: (draws.lognormvariate(0, 1) - math.exp(0.5)) / math.sqrt(math.e * (math.e - 1)),
 }
 DESIGNS = {
     "seeds: 3": {"seeds": 3},
@@ -175,7 +175,7 @@ def false_wins(sweeps, rivals):
         f"baseline, {name}": DESIGNS[name] | BASELINE for name in ("seeds: 3", "seeds: auto", "folds: 5")
     }
     for name, keys in designs.items():
-        rates = {noise: share(claims_a_win, sweeps, rivals, keys, 0, noise) for noise in ("normal", "skewed")}
+        rates = {noise: share(claims_a_win, sweeps, rivals, keys, 0, noise) for noise in NOISES}
         figures = "  ".join(f"{noise} {rate:5.1%}" for noise, rate in rates.items())
         yield f"{name:22} {figures}", max(rates.values()) <= MAX_FALSE_WINS + margin(MAX_FALSE_WINS, sweeps)
 

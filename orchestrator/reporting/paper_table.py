@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from orchestrator.analysis.answer import metric_on_test_rows
@@ -69,7 +70,9 @@ def paper_tables(outcome: SweepOutcome, columns: Sequence[str], max_rows: int | 
         total=len(rows),
     )
     ranks = tables.mean_ranks(analysis, max_rows or len(rows))
-    return [main_table, ranks] if ranks else [main_table]
+    if ranks is None:
+        return [main_table]
+    return [main_table, replace(ranks, header=[name.removeprefix("params.") for name in ranks.header])]
 
 
 def _checked_metrics(outcome: SweepOutcome, columns: Sequence[str]) -> list[str]:
@@ -109,7 +112,7 @@ def _metric_text(row: _Row, metric: str) -> str:
         return "-"
     values = [value for _, value in measured]
     text = f"{statistics.fmean(values):#.{DIGITS}g}".rstrip(".")
-    if len(values) > 1:
+    if len(set(values)) > 1:
         return f"{text} ± {intervals.interval(values, outcome.replicates.folds).half_width:.2g}"
     member = measured[0][0]
     for result in member.trial.evaluations_of(member.report).values():

@@ -42,7 +42,11 @@ class PairedComparisons:
         if repeated and not self._noise.degrees_of_freedom:  # no pairs show it, so one configuration's seeds must
             spread = math.sqrt(2) * statistics.stdev(repeated[0].values())
             self._noise = Noise(spread=spread, degrees_of_freedom=len(repeated[0]) - 1)
-        self._error_rate = CLAIM_ERROR_RATE / (RACE_LOOKS if replicates.races else 1)
+        self._error_rate = CLAIM_ERROR_RATE
+        if replicates.races:
+            self._error_rate /= RACE_LOOKS
+        if replicates.folds:  # their correction for shared rows is itself only a rule of thumb
+            self._error_rate /= 2
 
     def gap(self, losses: ReplicateLosses, reference: ReplicateLosses) -> Interval | None:
         """Return the interval of one configuration's mean loss less that of another, or None if the noise is unknown.
