@@ -150,6 +150,14 @@ class Recipe(Generic[Config]):
         """Return the keys that hold a placeholder such as `{trial.fold}`, which is a mistake without `folds`."""
         return ()
 
+    def refit_changes(self, values: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Return the dotted keys that make a trial's settings train on all rows, or None if there are no such keys.
+
+        `values` holds the trial's dotted keys as its exported spec writes them. A key that maps to None is removed.
+        The changed trial holds nothing out and evaluates nothing.
+        """
+        return None
+
     def doubts_about_winner(self, metrics: Mapping[str, float]) -> Iterable[str]:
         """Return a sentence for each sign that the best trial has learned nothing, given the report that it won by."""
         return ()

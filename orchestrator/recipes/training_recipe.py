@@ -169,6 +169,9 @@ class TrainingRecipe(Recipe[Config]):
         yield "optimizer.class", paths.class_name
         yield from evaluator_path_keys(values)
 
+    def refit_changes(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {"data.train_on_validation": True, "train.eval_every": "never", self.keys.test_data: None}
+
     def stops_early(self, config: Config) -> bool:
         return config.train.hard_stop is not None
 

@@ -77,6 +77,12 @@ class TrainingConfig(RecipeConfig):
         train = self.train
         if not (self.data.train or self.data.path):
             yield Finding(key="data", message="data.train or data.path is required.")
+        if self.data.train_on_validation and train.eval_every != "never":
+            yield Finding(
+                key="data.train_on_validation",
+                message="data.train_on_validation makes the scores look better than they are.",
+                level=Level.WARNING,
+            )
         if train.batch_size < workers and train.strategy != "pipeline":
             yield Finding(
                 key="train.batch_size",

@@ -57,7 +57,7 @@ def test_plain_transformers_gives_the_same_logits(tmp_path, shape):
 
 
 def test_examples_overlap_by_one_token():
-    tokens = data.TokenWindows(numpy.arange(12, dtype="uint16"), 4)
+    tokens = data.TokenWindows([numpy.arange(12, dtype="uint16")], 4)
     assert len(tokens) == 2 and {key: x.tolist() for key, x in tokens.batch([1]).items()} == {
         "input_ids": [[4, 5, 6, 7]],
         "labels": [[5, 6, 7, 8]],

@@ -58,7 +58,7 @@ def load(tmp_path, monkeypatch):
 
 
 def text_of(corpus, windows):
-    text = AutoTokenizer.from_pretrained(corpus.tokenizer).decode(windows.tokens.tolist())
+    text = AutoTokenizer.from_pretrained(corpus.tokenizer).decode(windows.stretches[0].tolist())
     return text.replace("<|endoftext|>", "")
 
 
@@ -100,7 +100,10 @@ def test_without_copies_the_split_and_the_key_are_the_plain_ones(tmp_path, load,
         monkeypatch.setattr(chunks, "usable_cores", lambda cores=cores: cores)
         (tmp_path / str(cores)).mkdir()
         corpus, warnings = load(tmp_path / str(cores), train=write_rows(tmp_path / "a.jsonl", texts), tokenizer=name)
-        assert (corpus.train.tokens.tolist(), corpus.validation.tokens.tolist()) == (expected[:cut], expected[cut:])
+        assert (corpus.train.stretches[0].tolist(), corpus.validation.stretches[0].tolist()) == (
+            expected[:cut],
+            expected[cut:],
+        )
         assert warnings == []
 
 

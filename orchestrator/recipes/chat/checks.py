@@ -113,10 +113,6 @@ def warn_of_doubtful_training(model: Model, lora: Lora, data: Data, train: Train
     """Yield a warning for each setting that runs, but is likely to give a poor or a misleading result."""
     if model.dtype == "float16" and not lora.enabled and train.has_steps:
         yield _warning("model.dtype", "Full training of float16 weights often diverges. Use bfloat16 or float32.")
-    if data.train_on_validation:
-        yield _warning(
-            "data.train_on_validation", "data.train_on_validation makes the scores look better than they are."
-        )
     adds_tokens = data.add_marker_tokens and data.template != "model"
     if adds_tokens and train.has_steps and not lora.enabled and _matches_embeddings(model.freeze):
         yield _warning(

@@ -41,7 +41,6 @@ class Data(BaseData):
     sample: float = key(1.0, "The share of the trees that is kept after the split.", gt=0, le=1)
     sample_splits: Splits = key(["train", "validation"], "The splits that `sample` applies to.")
     split_seed: Seed = key(1337, "Chooses the held-out and the sampled trees. `seed` never does.")
-    train_on_validation: bool = key(False, "Also train on the validation rows.")
     system: Text | None = key(None, "The column of system texts.")
     prompt: Texts = key(PROMPT_COLUMNS, "The prompt's columns. The default ones count where they exist.", min_length=1)
     prompt_separator: Text = key("\n\n", "Joins the prompt's cells that are not empty.")

@@ -97,16 +97,17 @@ def write(
         is_sampled = data.sample < 1
         checked = reading.read(tables, data, head, consume=reading.discard_texts if is_sampled else tokenize)
         splits = splitting.choose_rows(checked.usable_rows(), data)
+        parts = splits.parts(data.train_on_validation)
         tokenized: dict[str, _TokenizedTable] = {}
         for table, source in checked.readings.items():
             if is_sampled:
-                numbers = splits.rows_of(table)
+                numbers = splitting.rows_of(table, parts)
                 tokenize(table, source.texts(numbers), total=len(numbers))
             else:
                 numbers = numpy.flatnonzero(source.scanned)
             tokenized[table] = _TokenizedTable(Path(scratch, table), numbers=numbers, lengths=lengths_by_table[table])
-        for split, rows in splits.rows.items():
-            _write_split(rows.numbers, tokenized[rows.table], checked.readings[rows.table], folder / split)
+        for split, split_parts in parts.items():
+            _write_split(split_parts, tokenized, checked.readings, folder / split)
 
     facts = Facts(
         task=checked.task,
@@ -119,13 +120,28 @@ def write(
     (folder / "facts.json").write_text(json.dumps(facts._asdict()))
 
 
-def _write_split(numbers: numpy.ndarray, table: _TokenizedTable, source: reading.Reading, stem: Path) -> None:
-    """Write the four files of the split that has these rows of a table."""
-    is_wanted = numpy.isin(table.numbers, numbers)
-    tokenizing.copy_tokens(table.stem, table.lengths, is_wanted, stem)
-    ends = numpy.concatenate([[0], table.lengths[is_wanted].cumsum()])
-    numpy.savez(f"{stem}.npz", ends=ends, codes=numpy.asarray(source.codes)[numbers])
-    Path(f"{stem}.json").write_text(json.dumps(source.indices))
+def _write_split(
+    parts: Sequence[splitting.SplitRows],
+    tokenized: Mapping[str, _TokenizedTable],
+    readings: Mapping[str, reading.Reading],
+    stem: Path,
+) -> None:
+    """Write the four files of the split that has these rows."""
+    lengths: list[numpy.ndarray] = []
+    codes: list[numpy.ndarray] = []
+    classes_by_code: list[list[int] | None] = []
+    for part in parts:
+        table = tokenized[part.table]
+        source = readings[part.table]
+        is_wanted = numpy.isin(table.numbers, part.numbers)
+        tokenizing.copy_tokens(table.stem, table.lengths, is_wanted, stem)
+        lengths.append(table.lengths[is_wanted])
+        # Each part's codes follow those of the parts before it. A regression has targets, and no codes to follow.
+        codes.append(numpy.asarray(source.codes)[part.numbers] + len(classes_by_code))
+        classes_by_code += source.indices
+    ends = numpy.concatenate([[0], numpy.concatenate(lengths).cumsum()])
+    numpy.savez(f"{stem}.npz", ends=ends, codes=numpy.concatenate(codes))
+    Path(f"{stem}.json").write_text(json.dumps(classes_by_code))
 
 
 class Labelled:

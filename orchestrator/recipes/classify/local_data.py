@@ -16,7 +16,7 @@ from orchestrator.recipes.classify.config import Config, Data
 from orchestrator.recipes.classify.refusal import Refusal
 
 # The keys that decide what is found. `sample` and `split_seed` only choose among the rows that pass.
-DECIDING_KEYS = {*reading.DECIDING_KEYS, "validation_fraction"}
+DECIDING_KEYS = {*reading.DECIDING_KEYS, "validation_fraction", "train_on_validation"}
 
 
 class LocalHead(NamedTuple):

@@ -22,7 +22,7 @@ DIGEST_LENGTH = 32
 # The `data` keys that change the prepared data, besides those of the tables, the tokenizer and the length.
 FINGERPRINT_KEYS = {
     *("text", "text_pair", "label", "labels", "task", "unlabelled"),
-    *("skip_invalid", "validation_fraction", "sample", "split_seed"),
+    *("skip_invalid", "validation_fraction", "sample", "split_seed", "train_on_validation"),
 }
 
 
@@ -50,7 +50,7 @@ class Preparation:
         self._use_tokenizer(self._tokenizer_source())
         self.max_length = self._resolve_max_length()
         identities = [source.identity for source in self.sources.values()]
-        key_values = config.data.shaping(FINGERPRINT_KEYS, ["task", "unlabelled"])
+        key_values = config.data.shaping(FINGERPRINT_KEYS, ["task", "unlabelled", "train_on_validation"])
         self.fingerprint = digest(
             [FINGERPRINT, identities, self._tokenizer_key, self.max_length, key_values], DIGEST_LENGTH
         )

@@ -32,9 +32,18 @@ class Splits(NamedTuple):
     rows: dict[str, SplitRows]
     overlap_warnings: list[str]
 
-    def rows_of(self, table: str) -> numpy.ndarray:
-        """Return the numbers of a table's rows that are in either split, in rising order."""
-        return numpy.sort(numpy.concatenate([split.numbers for split in self.rows.values() if split.table == table]))
+    def parts(self, train_on_validation: bool) -> dict[str, list[SplitRows]]:
+        """Return the rows that each split is written from, one part after another."""
+        parts = {name: [rows] for name, rows in self.rows.items()}
+        if train_on_validation:
+            parts["train"].append(self.rows["validation"])
+        return parts
+
+
+def rows_of(table: str, parts: Mapping[str, list[SplitRows]]) -> numpy.ndarray:
+    """Return the numbers of a table's rows that are in any split, in rising order."""
+    numbers = [part.numbers for split in parts.values() for part in split if part.table == table]
+    return numpy.unique(numpy.concatenate(numbers))
 
 
 def choose_rows(tables: Mapping[str, UsableRows], data: Data) -> Splits:
@@ -50,11 +59,13 @@ def choose_rows(tables: Mapping[str, UsableRows], data: Data) -> Splits:
             "validation": SplitRows(table="train", numbers=train.numbers[is_held_out]),
         }
     else:
-        is_trained_on = numpy.isin(validation.digests, train.digests)
-        warnings = copies.describe_overlap(int(is_trained_on.sum()), len(is_trained_on), validation.table_name)
+        is_left_out = numpy.zeros(len(validation.numbers), bool)
+        if not data.train_on_validation:
+            is_left_out = numpy.isin(validation.digests, train.digests)
+        warnings = copies.describe_overlap(int(is_left_out.sum()), len(is_left_out), validation.table_name)
         whole = {
             "train": SplitRows(table="train", numbers=train.numbers),
-            "validation": SplitRows(table="validation", numbers=validation.numbers[~is_trained_on]),
+            "validation": SplitRows(table="validation", numbers=validation.numbers[~is_left_out]),
         }
     sampled = {name: _sample(rows, data.sample, generator) for name, rows in whole.items()}
     return Splits(rows=sampled, overlap_warnings=warnings)

@@ -43,9 +43,9 @@ def _chunks(rows: Iterable[Texts]) -> Iterator[list[Texts]]:
 
 
 def copy_tokens(source: Path, lengths: numpy.ndarray, is_wanted: numpy.ndarray, target: Path) -> None:
-    """Copy the wanted rows from the two files that `write_tokens` wrote to two new ones. Both paths are stems."""
+    """Append the wanted rows of the two files that `write_tokens` wrote to two others. Both paths are stems."""
     for suffix, dtype in (("tokens", TOKEN_TYPE), ("segments", SEGMENT_TYPE)):
-        with open(f"{source}.{suffix}", "rb") as source_file, open(f"{target}.{suffix}", "wb") as target_file:
+        with open(f"{source}.{suffix}", "rb") as source_file, open(f"{target}.{suffix}", "ab") as target_file:
             for start in range(0, len(lengths), ROWS_PER_COPY):
                 rows = slice(start, start + ROWS_PER_COPY)
                 values = numpy.fromfile(source_file, dtype, count=lengths[rows].sum())

@@ -176,7 +176,8 @@ class Config(TrainingConfig):
         for split in ("train", "validation"):
             for path in as_list(getattr(self.data, split) or []):
                 yield from self._check_data_file(f"data.{split}", path)
-        if self.train.eval_every != "never" and self.data.validates_on_training_files():
+        leaves_copies_out = self.train.eval_every != "never" and not self.data.train_on_validation
+        if leaves_copies_out and self.data.validates_on_training_files():
             yield Finding(
                 key="data.validation",
                 message=f"{self.data.describe_validation_rows()} of data.validation also occur in data.train, "

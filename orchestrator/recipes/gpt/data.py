@@ -2,12 +2,10 @@
 
 import functools
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy
-import torch
 
 from orchestrator.core.errors import TrialError
 from orchestrator.core.values import digest
@@ -15,29 +13,12 @@ from orchestrator.data import copies
 from orchestrator.recipes.gpt import overlap, token_files, tokenizing
 from orchestrator.recipes.gpt.config import Config, Data
 from orchestrator.recipes.gpt.token_files import TokenFile
+from orchestrator.recipes.gpt.windows import TokenWindows
 from orchestrator.training import pretrained
 from orchestrator.training.chunks import prepared_folder
-from orchestrator.training.examples import Batch
 from orchestrator.training.sections.data import FINGERPRINT
 from orchestrator.training.splits import Source
 from orchestrator.trial.trial import Trial
-
-
-class TokenWindows:
-    """A flat array of tokens as examples of one length. Each example's last label is the next one's first input."""
-
-    def __init__(self, tokens: numpy.ndarray, length: int) -> None:
-        self.tokens = tokens
-        self.length = length
-
-    def __len__(self) -> int:
-        return max(len(self.tokens) - 1, 0) // self.length
-
-    def batch(self, indices: Sequence[int]) -> Batch:
-        """Return these examples as a batch, in which each token's label is the token after it."""
-        rows = numpy.stack([self.tokens[index * self.length : (index + 1) * self.length + 1] for index in indices])
-        windows = torch.from_numpy(rows.astype(numpy.int64))
-        return {"input_ids": windows[:, :-1], "labels": windows[:, 1:]}
 
 
 @dataclass
@@ -79,16 +60,20 @@ def load(config: Config, trial: Trial) -> Corpus:
             f"The data holds the token id {highest_id}, but the vocabulary has {vocabulary}. Raise model.vocab_size."
         )
     tokens = {split: file.open() for split, file in files.items()}
+    all_stretches = list(tokens.values())
     if "validation" not in tokens:
         tokens = _hold_out_end(tokens["train"], config.data.validation_fraction)
 
-    train = TokenWindows(tokens["train"], config.sequence_length)
-    validation = TokenWindows(tokens["validation"], config.sequence_length)
+    trains_on_all = config.data.train_on_validation
+    train = TokenWindows(all_stretches if trains_on_all else [tokens["train"]], config.sequence_length)
+    validation = TokenWindows([tokens["validation"]], config.sequence_length)
     _require_an_example(train, "train")
     if config.train.eval_every != "never":
-        kept_tokens = _validation_without_copies(files, sources, len(train.tokens), key, trial)
+        kept_tokens = (
+            None if trains_on_all else _validation_without_copies(files, sources, train.token_count, key, trial)
+        )
         if kept_tokens is not None:
-            validation = TokenWindows(kept_tokens, config.sequence_length)
+            validation = TokenWindows([kept_tokens], config.sequence_length)
         _require_an_example(validation, "validation")
     return Corpus(
         key=key,
@@ -179,6 +164,6 @@ def _require_an_example(windows: TokenWindows, split: str) -> None:
     """Raise TrialError if a split has too few tokens for even one example."""
     if len(windows) == 0:
         raise TrialError(
-            f"The {split} data has {len(windows.tokens):,} tokens, but one example needs {windows.length + 1:,}. "
+            f"The {split} data has {windows.token_count:,} tokens, but one example needs {windows.length + 1:,}. "
             "Lower data.sequence_length, or give more text."
         )

@@ -24,6 +24,7 @@ class Data(Section):
     )
     skip_invalid: bool = key(False, "Leave unusable rows out, and warn of how many. By default they are an error.")
     validation_fraction: float = key(0.1, "The share held out when there is no validation data.", gt=0, lt=1)
+    train_on_validation: bool = key(False, "Also train on the validation rows.")
 
     def shaping(self, names: Collection[str], only_if_set: Collection[str]) -> dict[str, object]:
         """Return the values of the keys in `names`, to go into the fingerprint by which a checkpoint knows its data.
