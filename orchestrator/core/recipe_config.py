@@ -1,7 +1,7 @@
 """Defines the base class for the keys of one trial."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from orchestrator.core.config import Section
 from orchestrator.core.findings import Finding
@@ -34,6 +34,10 @@ class RecipeConfig(Section):
         This runs for every combination of the grid axes, so cache anything that reads a file.
         """
         return ()
+
+    def under_folds(self, folds: int) -> Self:
+        """Return this configuration as `check` and `inactive` must see it where the spec has so many folds."""
+        return self
 
     def inactive(self) -> Iterable[str]:
         """Return the keys and sections that have no effect under the other keys' values. Ids leave those out."""

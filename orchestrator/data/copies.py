@@ -39,3 +39,22 @@ def describe_overlap(overlapping: int, total: int, table_name: str) -> list[str]
             "or leave it out to have some of the training rows held out."
         )
     return [f"{finding}. They are left out of the score."]
+
+
+def describe_test_sample(scored: int, total: int, noun: str) -> str:
+    """Return what a test score is of, such as "1,980 of 2,000 rows". `noun` is a plural that ends in s."""
+    count = f"{total:,}" if scored == total else f"{scored:,} of {total:,}"
+    return f"{count} {noun.removesuffix('s') if total == 1 else noun}"
+
+
+def describe_test_overlap(overlapping: int, total: int, table_name: str) -> list[str]:
+    """Return the warning about test rows that also occur in training or validation, as `describe_overlap` does."""
+    if not overlapping:
+        return []
+    finding = (
+        f"{overlapping:,} of {total:,} rows for the test, from {table_name}, "
+        "also occur in the training or the validation data"
+    )
+    if overlapping == total:
+        raise TrialError(f"{finding}, so none is left to score. Give data.test other rows.")
+    return [f"{finding}. They are left out of the score."]

@@ -11,6 +11,7 @@ from orchestrator.core.findings import Finding, Level
 MAX_ROWS_NAMED = 10
 MAX_DISTINCT_FAULTS = 20  # for each RowOutcome. Any more are lumped together, which bounds the memory
 SKIP_ADVICE = " Set data.skip_invalid to true to leave such rows out."
+TEST_ADVICE = " Correct such rows, or take them out of data.test."  # `data.skip_invalid` would make new trials
 
 RowOutcome = Literal["used", "left out", "refused"]
 BadRow = Callable[[int, str], None]  # is given the line of a row that cannot be parsed, and why

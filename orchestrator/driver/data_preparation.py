@@ -29,7 +29,7 @@ from orchestrator.store.backends.protocol import LONGEST_OUTAGE
 from orchestrator.store.cache import ROOT, SharedCache
 
 log = logging.getLogger(__name__)
-DATA_KEYS = ("data", "model.name", "model.revision", "model.trust_remote_code", "train.load")
+DATA_KEYS = ("data", "model.name", "model.revision", "model.trust_remote_code", "train.load", "fold", "folds")
 KEYS_WITHOUT_BEARING_ON_FAULTS = ("optimizer", "seed")
 KEY_DIGEST_LENGTH = 32
 # Lines of progress come less often as a preparation goes on.

@@ -69,7 +69,7 @@ TRAINING_KEYS = KeyRoles(
         "data.sequence_length",
     ),
     device=("resources.accelerator", "resources.accelerator_type", "train.precision"),
-    folders={"data.path": ("data.train", "data.validation")},
+    folders={"data.path": ("data.train", "data.validation", "data.test")},
     hard_stop="train.hard_stop",
     test_data="data.test",
     uncounted_values={"train.load.strategy": "if_available"},
@@ -142,6 +142,7 @@ class TrainingRecipe(Recipe[Config]):
     reports_objective_later = True
     forks_at_any_step = True
     shares_workers = True
+    splits_folds = True
     has_dry_run = True
     step_metric = "train/lr"
     missed_fork_warning = "A callback changes its attributes and has no state_dict, so trials cannot share their steps."

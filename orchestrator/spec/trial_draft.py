@@ -135,6 +135,8 @@ class TrialDraft:
 
         if config and common:
             resources = common.resources
+            if common.folds:
+                config = config.under_folds(common.folds)
             findings = list(config.check(resources.workers, resources.accelerator))
             findings += self._recipe.check_inputs(config, self.inputs)
             for key in () if common.folds else self._recipe.keys_that_need_folds(config, self.inputs):

@@ -5,14 +5,15 @@ from fractions import Fraction
 from typing import ClassVar, Self
 
 from orchestrator.core import usercode
-from orchestrator.core.config import section
+from orchestrator.core.config import as_list, section
 from orchestrator.core.findings import Finding, Level
 from orchestrator.core.metric_names import FLOPS, PARAMETERS, TOKENS
 from orchestrator.core.recipe_config import HubName, RecipeConfig
 from orchestrator.core.values import flatten, is_within
 from orchestrator.data import tables
 from orchestrator.training import durations
-from orchestrator.training.sections.data import Data
+from orchestrator.training.data_paths import reuse_of_test
+from orchestrator.training.sections.data import SPLITS, Data
 from orchestrator.training.sections.optimizer import DEFAULT_COOLDOWN, Optimizer
 from orchestrator.training.sections.train import Train
 
@@ -46,12 +47,24 @@ class TrainingConfig(RecipeConfig):
     train: Train = section(Train)
     optimizer: Optimizer = section(Optimizer)
 
+    _folds: int | None = None  # only the driver knows it. A running trial has `trial.folds`
+
+    @property
+    def planned_folds(self) -> int | None:
+        """The spec's number of folds, if it has any."""
+        return self._folds
+
+    def under_folds(self, folds: int) -> Self:
+        config = self.model_copy()
+        config._folds = folds
+        return config
+
     def inactive(self) -> Iterator[str]:
         """Yield the keys and sections that have no effect under the other keys' values."""
         yield from self.optimizer.inactive()
         if not self.data.path:
             yield "data.revision"
-        if self.data.validation:
+        if self.data.validation or self.planned_folds:
             yield "data.validation_fraction"
         if self.train.strategy != "ddp" or self.train.activation_checkpointing:
             yield "train.find_unused_parameters"
@@ -77,12 +90,8 @@ class TrainingConfig(RecipeConfig):
         train = self.train
         if not (self.data.train or self.data.path):
             yield Finding(key="data", message="data.train or data.path is required.")
-        if self.data.train_on_validation and train.eval_every != "never":
-            yield Finding(
-                key="data.train_on_validation",
-                message="data.train_on_validation makes the scores look better than they are.",
-                level=Level.WARNING,
-            )
+        yield from self._check_training_on_validation()
+        yield from self._check_test_split_on_hub()
         if train.batch_size < workers and train.strategy != "pipeline":
             yield Finding(
                 key="train.batch_size",
@@ -100,6 +109,30 @@ class TrainingConfig(RecipeConfig):
         yield from train.load.check()
         yield from self._check_callbacks()
         yield from self._check_evaluators()
+
+    def _check_training_on_validation(self) -> Iterator[Finding]:
+        key = "data.train_on_validation"
+        if not self.data.train_on_validation:
+            return
+        if self.planned_folds:
+            yield Finding(key=key, message=f"{key} would train on the fold that is held out. Remove it, or folds.")
+        elif self.train.eval_every != "never":
+            yield Finding(key=key, message=f"{key} makes the scores look better than they are.", level=Level.WARNING)
+
+    def _check_test_split_on_hub(self) -> Iterator[Finding]:
+        """Yield an error if `data.test` names a part of a hub data set that also trains or selects."""
+        data = self.data
+        if not data.path or not data.test:
+            return
+        for split in ("train", "validation"):
+            given = getattr(data, split)
+            # A slice, such as `train[:10%]`, overlaps its whole split. Two slices are compared by their rows later.
+            used = set(as_list(given or split))
+            for name in as_list(data.test):
+                if name in used or name.partition("[")[0] in used:
+                    yield Finding(
+                        key="data.test", message=f"data.test has {name}, which {reuse_of_test(split, given)}."
+                    )
 
     def _check_sharding(self, workers: int) -> Iterator[Finding]:
         strategy = self.train.strategy
@@ -158,12 +191,12 @@ class TrainingConfig(RecipeConfig):
             yield from evaluator.check(prefix)
 
     def check_columns(self, columns_by_key: Mapping[str, str | None]) -> Iterator[Finding]:
-        """Yield a finding for each named column that a local training or validation table lacks.
+        """Yield a finding for each named column that a local table lacks.
 
         `columns_by_key` maps a dotted key, such as `data.text`, to the column that it names, or to None if it is unset.
         """
         keys_by_column = {column: dotted_key for dotted_key, column in columns_by_key.items() if column}
-        for split in ("train", "validation"):
+        for split in SPLITS:
             for error in tables.missing_columns(getattr(self.data, split), keys_by_column):
                 dotted_key = keys_by_column.get(error.column or "", f"data.{split}")
                 yield Finding(key=dotted_key, message=f"{dotted_key}: {error}")

@@ -1,4 +1,4 @@
-"""Finds the files of `data.train` and `data.validation`. One file stays a path, and several become a list.
+"""Finds the files of the splits, such as `data.train`. One file stays a path, and several become a list.
 
 A resolver takes a key, the value written in the spec and a `Locator`, and returns the value that the worker will see.
 It raises MissingPath if the value leads to no usable files. `values` holds one trial's values by dotted key.
@@ -17,6 +17,7 @@ from orchestrator.data import shards
 from orchestrator.data.streams import suffix
 
 SPLIT_KEYS = ("data.train", "data.validation")
+TEST_KEY = "data.test"
 MAX_FILES = 10_000  # in one split
 
 
@@ -31,18 +32,28 @@ def path_keys(values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
     yield "data.path", finder.resolve_data_path
     for key in SPLIT_KEYS:
         yield key, finder.resolve_split
+    yield TEST_KEY, finder.resolve_split
     names = [str(name) for key in SPLIT_KEYS for name in as_list(values.get(key))]
+    names += map(str, as_list(values.get(TEST_KEY) or []))
     if all(os.path.isabs(name) or "://" in name for name in names):
         values.pop("data.path", None)
 
 
+def reuse_of_test(split: str, is_given: object) -> str:
+    """Return the end of an error about test rows that are also in another split, which the spec may have left out."""
+    if is_given:
+        return f"is also part of data.{split}"
+    return f"is also data.{split}, by default. Give data.{split} other rows, or name files without data.path"
+
+
 class _SplitFinder:
-    """Resolves `data.path`, `data.train` and `data.validation` in that order, since each depends on those before."""
+    """Resolves `data.path` and the three splits in their order, since each depends on those before."""
 
     def __init__(self, values: dict[str, Any]) -> None:
         self._values = values
         self._folder = ""  # the folder that `data.path` names, if it names one
-        self._train_files: list[str] = []
+        self._given_keys = set(values)
+        self._files_by_key: dict[str, list[str]] = {}
 
     def resolve_data_path(self, key: str, value: object, locator: Locator) -> object:
         """Return the name of a hub data set unchanged, or None if `data.path` names a folder.
@@ -94,23 +105,25 @@ class _SplitFinder:
                 if len(names) == 1:
                     raise
                 raise MissingPath(f"has {name}, which {error}") from None
-        self._check_files(files)
-        self._train_files = files  # the training split comes first, so the validation split is checked against it
+        _check_files(files)
+        self._refuse_files_of_earlier_splits(key, files)
+        self._files_by_key[key] = files
         locator.count_files(key, files)  # makes their contents part of the trial's id
         return _one_or_list(files)
 
-    def _check_files(self, files: list[str]) -> None:
-        """Raise MissingPath if a split has too many files, has one twice, or shares some with the training split."""
-        if len(files) > MAX_FILES:
-            raise MissingPath(f"has {len(files):,} files, but a split takes {MAX_FILES:,}. Join some")
-        if len(set(files)) < len(files):
-            repeated = next(file for file in files if files.count(file) > 1)
-            raise MissingPath(f"names {repeated} twice")
-        in_both = sorted(set(files) & set(self._train_files))
-        # One file for both splits is left to the recipe, which can say how many rows the splits have in common.
-        is_one_file_each = len(files) + len(self._train_files) <= 2
-        if in_both and not is_one_file_each:
-            raise MissingPath(f"is also part of data.train: {shards.some(in_both)}")
+    def _refuse_files_of_earlier_splits(self, key: str, files: list[str]) -> None:
+        """Raise MissingPath if a split shares files with one that was resolved before it."""
+        for earlier_key, earlier_files in self._files_by_key.items():
+            in_both = sorted(set(files) & set(earlier_files))
+            if not in_both:
+                continue
+            if key == TEST_KEY:
+                reuse = reuse_of_test(earlier_key.removeprefix("data."), earlier_key in self._given_keys)
+                raise MissingPath(f"has {shards.some(in_both)}. That {reuse}")
+            # One file for both splits is left to the recipe, which can say how many rows the splits have in common.
+            is_one_file_each = len(files) + len(earlier_files) <= 2
+            if not is_one_file_each:
+                raise MissingPath(f"is also part of {earlier_key}: {shards.some(in_both)}")
 
     def _files_for(self, key: str, name: str, locator: Locator) -> list[str]:
         """Return the files that one name stands for, or raise MissingPath.
@@ -158,6 +171,15 @@ class _SplitFinder:
             return f"{self._folder}/{matches[0]}"
         looks_like_path = "." in name or "/" in name
         return locator.existing("data.path", f"{self._folder}/{name}") if looks_like_path else None
+
+
+def _check_files(files: list[str]) -> None:
+    """Raise MissingPath if a split has too many files, or has one twice."""
+    if len(files) > MAX_FILES:
+        raise MissingPath(f"has {len(files):,} files, but a split takes {MAX_FILES:,}. Join some")
+    if len(set(files)) < len(files):
+        repeated = next(file for file in files if files.count(file) > 1)
+        raise MissingPath(f"names {repeated} twice")
 
 
 def _one_or_list(names: list[str]) -> str | list[str]:

@@ -1,4 +1,4 @@
-"""Opens `data.train` and `data.validation` as tables, from files or from the hub through `datasets`."""
+"""Opens `data.train`, `data.validation` and `data.test` as tables, from files or from the hub through `datasets`."""
 
 import functools
 import os
@@ -10,6 +10,7 @@ from orchestrator.core.errors import TrialError
 from orchestrator.core.recipe_config import HubName
 from orchestrator.data import columnar, tables
 from orchestrator.data.faults import Faults, Place
+from orchestrator.data.folds import Fold
 from orchestrator.data.streams import suffix
 from orchestrator.training import row_counts
 from orchestrator.training.sections.data import Data
@@ -26,6 +27,14 @@ def pinned_revision(trial: Trial, kind: str, name: str, revision: str) -> str:
     """
     repository = HubName(key="", kind=kind, name=name, revision=revision)
     return trial.context.task.pins.get(repository.pin, revision)
+
+
+def held_out_fold(trial: Trial) -> Fold | None:
+    """Return the fold that a trial holds out, or None if the spec has no folds."""
+    if not trial.folds:
+        return None
+    assert trial.fold is not None
+    return Fold(number=trial.fold, folds=trial.folds)
 
 
 class Source:

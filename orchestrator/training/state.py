@@ -1,13 +1,15 @@
 """Builds the state of a training run: the model, the optimizer and all else that a checkpoint saves and restores."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import torch
 
-from orchestrator.training import devices, durations, optimizers
+from orchestrator.training import devices, durations, optimizers, prediction
 from orchestrator.training.batches import Steps
 from orchestrator.training.callbacks import build_callbacks
 from orchestrator.training.config import TrainingConfig
+from orchestrator.training.examples import Examples, Measure
 from orchestrator.training.peers import Peers
 from orchestrator.training.strategy_factory import strategy_class
 from orchestrator.training.task import Task
@@ -92,3 +94,10 @@ class TrainingState:
     def epoch(self) -> int:
         """The epoch that the current step is in, from 1."""
         return max(self.step - 1, 0) // self.data.per_epoch + 1
+
+    def predict(self, examples: Examples, measure: Measure, order: Sequence[int] | None = None) -> torch.Tensor:
+        """Run the model on each example, as `EvaluationContext.predict` describes."""
+        if order is None:
+            order = range(len(examples))
+        batch_size = self.options.eval_size(self.trial.world_size)
+        return prediction.predict(self.strategy, examples, measure, order, batch_size)

@@ -110,6 +110,10 @@ class Task(ABC):
             weights.update(load_file(file))
         return weights
 
+    def read_own_export(self, folder: Path) -> dict[str, torch.Tensor]:
+        """Return the tensors of an export of this very trial, whose model was built without regard to that export."""
+        return self.read_export(folder)
+
     def flops_per_token(self, parameters: int) -> float:
         """Return the FLOPs of the forward and backward pass for one token, in a model of so many parameters."""
         return 6 * parameters

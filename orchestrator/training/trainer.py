@@ -7,14 +7,15 @@ run of a trial on its workers, and a report sends an evaluation's metrics to the
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from orchestrator.core.errors import Diverged, MicroBatchTooLarge
 from orchestrator.core.metric_names import FLOPS, PARAMETERS, PROGRESS, TOKENS
-from orchestrator.training import compiler_cache, devices, optimizers, prediction, timing
+from orchestrator.training import compiler_cache, devices, optimizers, timing
 from orchestrator.training.batches import StepData
 from orchestrator.training.callbacks import unsaved_state
 from orchestrator.training.checkpoints.loading import load_starting_checkpoint
@@ -23,7 +24,6 @@ from orchestrator.training.checkpoints.timer import CheckpointTimer
 from orchestrator.training.config import TrainingConfig
 from orchestrator.training.durations import RunLength, is_due
 from orchestrator.training.evaluators.run import Evaluators
-from orchestrator.training.examples import Examples, Measure
 from orchestrator.training.metric_reducer import MetricReducer, MetricsByStep
 from orchestrator.training.state import TrainingState
 from orchestrator.training.task import Task
@@ -31,9 +31,22 @@ from orchestrator.training.throughput import EXAMPLES, ThroughputMeter
 from orchestrator.trial.randomness import separate_randomness
 from orchestrator.trial.trial import Trial
 
+State = TypeVar("State", bound=TrainingState)
+Result = TypeVar("Result")
+
 
 def train(config: TrainingConfig, task: Task, trial: Trial) -> None:
-    """Train a task's model. Raise MicroBatchTooLarge if the device runs out of memory and a retry could need less."""
+    """Train a task's model."""
+    run_on_device(config, task, trial, Trainer, Trainer.fit)
+
+
+def run_on_device(
+    config: TrainingConfig, task: Task, trial: Trial, state_class: type[State], work: Callable[[State], Result]
+) -> Result:
+    """Build the state of a run, and return what `work` makes of it.
+
+    Raise MicroBatchTooLarge if the device runs out of memory and a retry could need less.
+    """
     device_kind = devices.of(trial.device)
     micro_batch_limit = trial.context.options.max_micro_batch_size
     if micro_batch_limit:
@@ -45,13 +58,13 @@ def train(config: TrainingConfig, task: Task, trial: Trial) -> None:
             stack.enter_context(compiler_cache.synced_with_store(trial, device_kind))
         if task.layout is not None:  # its examples differ in length
             stack.enter_context(_without_cudnn_attention())
-        trainer = None
+        state = None
         try:
-            trainer = Trainer(config, task, trial)
-            trainer.fit()
+            state = state_class(config, task, trial)
+            return work(state)
         except (RuntimeError, MemoryError) as error:
             micro_batch_size = config.max_micro_batch_size(trial.world_size)
-            if device_kind.has_run_out(error) and _could_need_less_memory(config, trainer, micro_batch_size):
+            if device_kind.has_run_out(error) and _could_need_less_memory(config, state, micro_batch_size):
                 raise MicroBatchTooLarge(str(error), math.ceil(micro_batch_size / 2)) from error
             raise
 
@@ -70,13 +83,13 @@ def _without_cudnn_attention() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
-def _could_need_less_memory(config: TrainingConfig, trainer: "Trainer | None", micro_batch_size: int) -> bool:
-    """Tell whether a retry with a limit on the micro batch could help. `trainer` is None if it could not be built."""
-    if trainer is None:
+def _could_need_less_memory(config: TrainingConfig, state: TrainingState | None, micro_batch_size: int) -> bool:
+    """Tell whether a retry with a limit on the micro batch could help. `state` is None if it could not be built."""
+    if state is None:
         # Memory ran out before training, where only a pipeline runs a micro-batch: it times its layers on one.
         return config.train.strategy == "pipeline" and micro_batch_size > 1
     may_recompute_more = config.train.activation_checkpointing is None
-    return micro_batch_size > 1 or trainer.strategy.can_free_gradients or may_recompute_more
+    return micro_batch_size > 1 or state.strategy.can_free_gradients or may_recompute_more
 
 
 class Trainer(TrainingState):
@@ -123,12 +136,6 @@ class Trainer(TrainingState):
     def cancel(self, reason: str) -> None:
         if not self._cancel_reason:
             self._cancel_reason = reason or "no reason was given"
-
-    def predict(self, examples: Examples, measure: Measure, order: Sequence[int] | None = None) -> torch.Tensor:
-        if order is None:
-            order = range(len(examples))
-        batch_size = self.options.eval_size(self.trial.world_size)
-        return prediction.predict(self.strategy, examples, measure, order, batch_size)
 
     def fit(self) -> None:
         """Load the checkpoint to start from, if there is one, and train to the last step.

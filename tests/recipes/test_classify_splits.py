@@ -104,6 +104,6 @@ def test_each_row_has_the_tokens_of_a_plain_call(tmp_path, hub_model, monkeypatc
         columns = [[rows[number][column] for number in numbers] for column in range(len(options.text_columns))]
         expected = tokenizer(*columns, truncation=True, max_length=16, return_token_type_ids=True)
         for stored, field in ((examples.tokens, "input_ids"), (examples.segments, "token_type_ids")):
-            assert [row.tolist() for row in numpy.split(stored, examples.ends[1:-1])] == expected[field]
+            assert [row.tolist() for row in numpy.split(stored, examples.starts[1:])] == expected[field]
         seen += numbers.tolist()
     assert len(set(seen)) == len(seen) == (44 if "sample" in keys else 90)

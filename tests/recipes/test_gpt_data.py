@@ -14,7 +14,7 @@ from orchestrator.core.errors import SpecError, TrialError
 from orchestrator.core.records import Warned
 from orchestrator.core.values import digest
 from orchestrator.outcomes.migrations import gpt as corrections
-from orchestrator.recipes.gpt import data, overlap, tokenizing
+from orchestrator.recipes.gpt import data, documents, tokenizing
 from orchestrator.recipes.gpt.config import Data
 from orchestrator.training import chunks, encoders
 from tests.support import samples
@@ -52,8 +52,8 @@ def load(tmp_path, monkeypatch):
 
     monkeypatch.setattr(data, "load", recording_load)
     monkeypatch.setattr(tokenizing, "CHARACTERS_PER_CHUNK", 300)
-    monkeypatch.setattr(overlap, "TOKENS_PER_CHUNK", 7)
-    monkeypatch.setattr(overlap, "DOCUMENTS_PER_CHUNK", 9)
+    monkeypatch.setattr(documents, "TOKENS_PER_CHUNK", 7)
+    monkeypatch.setattr(documents, "DOCUMENTS_PER_CHUNK", 9)
     return load
 
 

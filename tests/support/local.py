@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.core.assignment import Assignment, AttemptOptions, Task
+from orchestrator.core.evaluation import TEST, Measurements
 from orchestrator.core.messages import Action, Answer, Reported
 from orchestrator.core.records import Checkpoint, Log, Report
 from orchestrator.recipes import registry
@@ -121,7 +122,10 @@ def _run_rank(job, rank, kept):
         )
         try:
             recipe = registry.load(job["recipe"])
-            recipe.runner()(recipe.config_class.model_validate(job["config"]), trial)
+            run = recipe.tester() if job["is_test"] else recipe.runner()
+            result = run(recipe.config_class.model_validate(job["config"]), trial)
+            if job["is_test"]:
+                link.tell(result)
         except TrialStopped:
             pass
         return link.events
@@ -138,17 +142,29 @@ def _child(job, rank, results):
         results.put((rank, traceback.format_exc()))
 
 
-def run_trial(folder, spec, overrides=None, *, workers=1, pause_at=None, resume=None, kept=None, device="cpu", **told):
+def score_test(folder, spec, weights, overrides=None, **options):
+    """Returns the Measurements on `data.test` of a folder that an earlier trial in this store has saved."""
+    [measurements] = run_trial(folder, spec, overrides, tested=weights, **options).of(Measurements)
+    return measurements
+
+
+def run_trial(
+    folder, spec, overrides=None, *, workers=1, pause_at=None, resume=None, tested=None, kept=None, device="cpu", **told
+):
     """One worker runs in this process, with `kept` as its warm cache. `resume` is an Outcome that was paused."""
-    trial = load({"name": "local", **spec}, {"resources.workers": workers, **(overrides or {})}).cells[0].first
-    task = Task(seed=trial.seed, files=trial.inputs, shown_config=trial.shown())
+    loaded = load({"name": "local", **spec}, {"resources.workers": workers, **(overrides or {})})
+    trial = loaded.evaluation(loaded.cells[0].first, TEST) if tested else loaded.cells[0].first
+    task = Task(seed=trial.seed, files=trial.inputs, shown_config=trial.shown(), fold=trial.fold, folds=trial.folds)
     assignment = Assignment("trial", start_count=time.monotonic_ns(), task=task, options=AttemptOptions(**told))
+    if tested:
+        assignment.resume.source = "trial", tested.name
     if resume:
         reports = resume.of(Report)
         assignment.resume.source = "trial", resume.checkpoint.name
         assignment.resume.step, assignment.resume.reports = reports[-1].step if reports else 0, len(reports)
     job = {"recipe": trial.recipe.name, "config": trial.config.model_dump(by_alias=True, exclude_unset=True)}
     job |= {"assignment": assignment, "workers": workers, "pause_at": pause_at, "device": device}
+    job["is_test"] = bool(tested)
     job |= {"store": str(Path(folder, "store")), "meeting": str(Path(folder, uuid.uuid4().hex))}
     store = SweepStore(job["store"], "local")
     if workers == 1 and device != "neuron":  # a process keeps its NeuronCore for good

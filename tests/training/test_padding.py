@@ -83,7 +83,7 @@ def test_packed_texts_give_the_padded_losses_and_gradients(model_type, kernel):
     model = tiny(transformers.AutoModelForSequenceClassification, model_type, kernel)
     generator, examples = numpy.random.default_rng(0), object.__new__(data.Labelled)
     examples.tokens, examples.segments = generator.integers([[12], [2]], size=(2, sum(LENGTHS)))  # with pad tokens
-    examples.ends, examples.lengths, examples.pad = numpy.cumsum([0, *LENGTHS]), numpy.array(LENGTHS), 1
+    examples.starts, examples.lengths, examples.pad = numpy.cumsum([0, *LENGTHS[:-1]]), numpy.array(LENGTHS), 1
     examples.has_segments, examples._task = model_type in ("bert", "electra"), "regression"
     examples._codes = generator.integers(2, size=len(LENGTHS))
 

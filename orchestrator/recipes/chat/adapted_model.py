@@ -109,9 +109,7 @@ class AdaptedModel:
             tensors[PEFT_PREFIX + layer + TOKEN_ROWS_SUFFIX] = rows.to_rows(weights.pop(f"{layer}.{DELTAS}"))
             token_indices[layer] = [self.swap.new_id(token) for token in rows.tokens] if self.swap else rows.tokens
         for name, tensor in weights.items():
-            if self.swap and name.startswith(self._vocabulary_prefixes) and self._vocabulary_size in tensor.shape:
-                tensor = self.swap.apply_to_tensor(tensor, tensor.shape.index(self._vocabulary_size))
-            tensors[export.adapter_key(name)] = tensor
+            tensors[export.adapter_key(name)] = self._swapped(name, tensor)
         export.write_safetensors(tensors, folder / ADAPTER_WEIGHTS)
 
         settings = copy.copy(self._peft_config)
@@ -121,13 +119,31 @@ class AdaptedModel:
         settings.trainable_token_indices = token_indices or None
         settings.save_pretrained(str(folder))
 
+    def _swapped(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a parameter's value with the two tokens of `swap` exchanged, if it has an entry for each token."""
+        if self.swap and name.startswith(self._vocabulary_prefixes) and self._vocabulary_size in tensor.shape:
+            return self.swap.apply_to_tensor(tensor, tensor.shape.index(self._vocabulary_size))
+        return tensor
+
+    def from_own_export(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Return the weights that `write` was given, from the tensors that it wrote. This undoes the swap."""
+        own_tokens = {layer: rows.tokens for layer, rows in self._token_rows.items()}
+        weights = self._as_parameters(tensors, own_tokens)
+        return {name: self._swapped(name, tensor) for name, tensor in weights.items()}
+
     def from_peft(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Return the tensors of peft's file as the model's parameters, by their names."""
+        return self._as_parameters(tensors, self._settings.trained_tokens)
+
+    def _as_parameters(
+        self, tensors: dict[str, torch.Tensor], trained_tokens: dict[str, list[int]]
+    ) -> dict[str, torch.Tensor]:
+        """Rename the tensors of peft's file. `trained_tokens` says for each layer whose rows the file holds."""
         weights: dict[str, torch.Tensor] = {}
         for key, tensor in tensors.items():
             if key.endswith(TOKEN_ROWS_SUFFIX):
                 layer = key.removeprefix(PEFT_PREFIX).removesuffix(TOKEN_ROWS_SUFFIX)
-                rows_by_token = dict(zip(self._settings.trained_tokens[layer], tensor.float(), strict=True))
+                rows_by_token = dict(zip(trained_tokens[layer], tensor.float(), strict=True))
                 weights[f"{layer}.{DELTAS}"] = self._token_rows[layer].to_deltas(rows_by_token)
                 continue
             name = self._name_by_alias.get(key)

@@ -38,7 +38,8 @@ def prediction_rows(
 
 def log_predictions(trial: Trial, step: int, rows: list[Row], higher_is_better: bool) -> None:
     """Log all the rows as Parquet and as CSV, and the best and the worst few as CSV files of their own."""
-    schema = pyarrow.schema((name, pyarrow.float64() if name == "score" else pyarrow.string()) for name in rows[0])
+    types = {name: pyarrow.float64() if name == "score" else pyarrow.string() for name in _column_names(rows)}
+    schema = pyarrow.schema(types.items())
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, f"predictions-step-{step}.parquet")
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows, schema), path)
@@ -69,11 +70,16 @@ def log_first_batch(trial: Trial, examples: Sequence[Encoded], tokenizer: PreTra
     _log_csv(trial, "first-batch.csv", rows)
 
 
+def _column_names(rows: list[Row]) -> list[str]:
+    """Return the names that any row has. The rows of a fold may come from two tables."""
+    return list(dict.fromkeys(itertools.chain.from_iterable(rows)))
+
+
 def _log_csv(trial: Trial, name: str, rows: list[Row]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, name)
         with open(path, "w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, fieldnames=list(rows[0]))
+            writer = csv.DictWriter(file, fieldnames=_column_names(rows))
             writer.writeheader()
             writer.writerows(rows)
         trial.log_artifact(path)

@@ -163,5 +163,5 @@ def check_judge(judge: Judge, data_summary: DataSummary) -> Iterator[Finding]:
         # The message leaves out the variable's name, in case the key itself was written there.
         yield _error(f"{section}.api_key_env", f"The variable that {section}.api_key_env names is not set.")
     template_is_at_hand = not rubrics.is_file(judge.template) or os.path.isfile(judge.template)
-    if template_is_at_hand and data_summary.validation_examples is not None:
-        yield from rubrics.check_against_data(judge, data_summary.validation_examples, data_summary.validation_columns)
+    for split in data_summary.scored if template_is_at_hand else ():
+        yield from rubrics.check_against_data(judge, split.examples, split.columns, split.name)

@@ -32,7 +32,7 @@ def wanted_columns(data: Data, split: str) -> list[WantedColumn]:
         has_default_prompt = data.prompt == PROMPT_COLUMNS
         wanted = [WantedColumn(key="prompt", name=name, required=not has_default_prompt) for name in data.prompt]
         wanted.append(WantedColumn(key="answer", name=data.answer, required=True))
-    is_training = split != "validation"
+    is_training = split == "train"
     if data.system:  # a list of messages may bring its own system text
         wanted.append(WantedColumn(key="system", name=data.system, required=is_training and not data.messages))
     if data.history:
@@ -54,7 +54,7 @@ class ColumnSelection:
             self._look_for(column)
         self._require_a_default_prompt(data)
         self._look_for_id(data)
-        if split != "validation":
+        if split == "train":
             self._warn_of_missing_system(data)
         if not data.text:
             self._look_for_template_columns()

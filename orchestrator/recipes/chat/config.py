@@ -54,7 +54,8 @@ class Config(TrainingConfig):
     @property
     def uses_judge(self) -> bool:
         """Whether the trial will call the judge."""
-        return self.evaluation.metric == "judge" and self.train.eval_every != "never"
+        is_scored = self.train.eval_every != "never" or self.data.test is not None
+        return self.evaluation.metric == "judge" and is_scored
 
     @property
     def autocasts(self) -> bool:
@@ -105,7 +106,7 @@ class Config(TrainingConfig):
         data = self.data
         if data.sample == 1:
             yield "data.sample_splits"
-            if data.validation:
+            if data.validation and not self.planned_folds:
                 yield "data.split_seed"
         if not data.parent_id:
             yield from ("data.id", "data.leaves_only")
@@ -131,7 +132,7 @@ class Config(TrainingConfig):
 
     def check(self, workers: int, accelerator: str) -> Iterator[Finding]:
         yield from super().check(workers, accelerator)
-        data_summary = local_data.summarize(self.data)
+        data_summary = local_data.summarize(self.data, self.planned_folds)
         yield from data_summary.findings
         yield from checks.check_saved_weights(self.model, self.lora, self.train)
         yield from checks.check_strategy(self.train)

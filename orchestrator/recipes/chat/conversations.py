@@ -12,7 +12,7 @@ import numpy
 from orchestrator.core.findings import Finding, Level
 from orchestrator.data import copies
 from orchestrator.data.cells import display_text, fold, is_blank
-from orchestrator.data.faults import Faults, Invalid, Place, TableError
+from orchestrator.data.faults import SKIP_ADVICE, TEST_ADVICE, Faults, Invalid, Place, TableError
 from orchestrator.data.row_marks import BAD_ANSWER, SPLIT, RowMarks
 from orchestrator.data.tables import Cells, Table
 from orchestrator.recipes.chat import advice, layouts, trees
@@ -56,20 +56,23 @@ class Reading:
         self.findings.append(Finding(key=f"data.{self.split}", message=message, level=level))
 
 
-def read(table: Table, data: Data, split: str, on_record: RecordHandler | None = None) -> Reading:
+def read(
+    table: Table, data: Data, split: str, on_record: RecordHandler | None = None, has_folds: bool = False
+) -> Reading:
     """Check every row of a split's table, and link the rows into trees. Faults become findings, and are not raised.
 
-    `on_record` is given every row in order. An unusable row has no turns.
+    `on_record` is given every row in order. An unusable row has no turns. With `has_folds`, any row may be scored.
     """
     reading = Reading(name=table.name, split=split)
-    faults = Faults(data.skip_invalid)
+    faults = Faults(data.skip_invalid, TEST_ADVICE if split == "test" else SKIP_ADVICE)
+    may_be_scored = split != "train" or not data.validation or has_folds
     try:
         header = table.columns([column.name for column in wanted_columns(data, split)])
         reading.columns = [name for name, count in Counter(header).items() if name and count == 1]
         selection = ColumnSelection(table.name, header, data, split)
         reading.findings += selection.findings
         if not reading.has_failed:
-            _read_rows(table, data, selection, reading, faults, on_record)
+            _read_rows(table, data, selection, reading, faults, on_record, may_be_scored)
     except TableError as error:
         reading.add_finding(str(error))
     reading.findings = [*faults.findings(f"data.{split}"), *reading.findings]
@@ -88,6 +91,7 @@ def _read_rows(
     reading: Reading,
     faults: Faults,
     on_record: RecordHandler | None,
+    may_be_scored: bool,
 ) -> None:
     """Go through the rows, fill in the reading's `parents` and `usable`, and warn of columns that go unused."""
     used_columns = [*selection.required, *selection.optional]
@@ -99,7 +103,6 @@ def _read_rows(
     suspect_columns = list(filter(advice.may_affect_training, unsettled_columns))
     filled_suspects: list[str] = []
     parent_column = data.parent_id if data.parent_id in used_columns else None
-    may_be_scored = reading.split == "validation" or not data.validation
     shown_columns = reading.columns if may_be_scored else []  # in the table of predictions
     turn_digests = array(copies.DIGEST_TYPE)
     turn_starts = array("q", [0])  # for each row, and then for the end

@@ -1,7 +1,7 @@
 """Opens a trial's tokenizer and its prepared data. This needs neither a device nor the model's weights."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
@@ -12,9 +12,9 @@ from orchestrator.recipes.chat import base, prepared, splits, starting_model, te
 from orchestrator.recipes.chat.config import Config
 from orchestrator.recipes.chat.sections import TOKENIZER_OPTIONS, Data, EosAfter
 from orchestrator.training import pretrained
-from orchestrator.training.chunks import prepared_folder
+from orchestrator.training.chunks import ChunkRunner, prepared_folder
 from orchestrator.training.sections.data import FINGERPRINT
-from orchestrator.training.splits import Source
+from orchestrator.training.splits import Source, held_out_fold
 from orchestrator.trial.trial import Trial
 
 FINGERPRINT_LENGTH = 32
@@ -49,14 +49,29 @@ class Dataset:
         tokenizer_folder, tokenizer_key = pretrained.tokenizer_folder(trial, self.start.tokenizer, tokenizer_options)
         self.template = templates.build(self._open_tokenizer(tokenizer_folder, tokenizer_key), data)
         sources = {name: Source(data, name, trial) for name in splits.NAMES}
-        self.fingerprint = _fingerprint(written_data, list(sources.values()), tokenizer_key)
-        entry = digest([self.fingerprint, data.max_length, self.model_limit], FINGERPRINT_LENGTH)
-        build = functools.partial(
-            prepared.prepare, sources, data, tokenizer_folder, config.model.trust_remote_code, self.model_limit
+        self._data_digest = _fingerprint(written_data, list(sources.values()), tokenizer_key)
+        fold = held_out_fold(trial)
+        self.fingerprint = digest([self._data_digest, *fold], FINGERPRINT_LENGTH) if fold else self._data_digest
+        self._inputs = prepared.Inputs(
+            sources=sources,
+            data=data,
+            tokenizer_folder=tokenizer_folder,
+            trust_remote_code=config.model.trust_remote_code,
+            model_limit=self.model_limit,
         )
-        self._folder = prepared_folder(trial, f"chat-{prepared.FORMAT}-{entry}", build)
+        build = functools.partial(prepared.prepare, self._inputs, fold)
+        self._folder = self._entry([self.fingerprint, data.max_length, self.model_limit], build)
         self.train = prepared.Prepared(self._folder, "train")
         self.validation = prepared.Prepared(self._folder, "validation")
+
+    def prepare_test(self) -> Path:
+        """Return the entry of the shared cache that holds the test rows, which is built if need be."""
+        source = Source(self.config.data, "test", self._trial)
+        build = functools.partial(prepared.prepare_test, self._inputs, source)
+        return self._entry([self._data_digest, "test", source.identity, self.model_limit], build)
+
+    def _entry(self, contents: list[object], build: Callable[[ChunkRunner, Path], None]) -> Path:
+        return prepared_folder(self._trial, f"chat-{prepared.FORMAT}-{digest(contents, FINGERPRINT_LENGTH)}", build)
 
     def _open_tokenizer(self, folder: Path, tokenizer_key: str) -> PreTrainedTokenizerBase:
         """Return the tokenizer with its pad and marker tokens, from the worker's cache if an earlier trial used it."""
@@ -91,6 +106,14 @@ class Dataset:
                 + templates.USE_MARKERS
             )
 
+    def warn_of_cuts(self, name: str, split: prepared.Prepared) -> None:
+        """Warn if any examples of a split have lost tokens to the limit on their length."""
+        if split.cut:
+            limit = "the model's limit" if split.max_length == self.model_limit else "data.max_length"
+            self._trial.warn(
+                f"{split.cut:,} of {len(split):,} {name} examples were cut to {limit}, {split.max_length}."
+            )
+
     def _report_example_counts(self) -> None:
         """Log how many examples each split has, and how many were cut or skipped. Warn if any were cut."""
         counts: dict[str, int] = {}
@@ -99,11 +122,7 @@ class Dataset:
             counts[f"data/{name}_cut"] = split.cut
             if self.config.data.skip_invalid:
                 counts[f"data/{name}_skipped"] = split.skipped
-            if split.cut:
-                limit = "the model's limit" if split.max_length == self.model_limit else "data.max_length"
-                self._trial.warn(
-                    f"{split.cut:,} of {len(split):,} {name} examples were cut to {limit}, {split.max_length}."
-                )
+            self.warn_of_cuts(name, split)
         if not self._trial.context.resume.parent:  # a trial that continues another inherits its logs
             self._trial.log(counts, step=0)
 

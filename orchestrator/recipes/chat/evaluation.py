@@ -1,7 +1,7 @@
 """Runs one evaluation: the loss always, then the chosen metric, and the predictions table."""
 
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy
 
@@ -19,11 +19,27 @@ MAX_EXPLANATION_CHARACTERS = 500
 MAX_FAILED_SHARE = 0.5  # of the calls to a judge
 
 
-class Validation:
-    """Evaluates a model on the validation split."""
+class Results(NamedTuple):
+    """What a model has made of a split's examples."""
 
-    def __init__(self, config: Config, examples: Conversations, max_positions: int | None) -> None:
-        """Read the validation examples, and raise TrialError now for settings that would fail only after training.
+    losses: numpy.ndarray  # a row for each example, with its summed loss and its number of labels
+    predictions: list[str]  # empty unless the metric needs generated answers
+    loss_scores: scores.Scores
+    metric_scores: scores.Scores  # of `evaluation.metric`
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The metrics of both kinds of scores."""
+        return self.loss_scores.metrics | self.metric_scores.metrics
+
+
+class Validation:
+    """Evaluates a model on the validation split, or on the test rows."""
+
+    def __init__(
+        self, config: Config, examples: Conversations, max_positions: int | None, split: str = "validation"
+    ) -> None:
+        """Read the split's examples, and raise TrialError now for settings that would fail only after training.
 
         `max_positions` is the most tokens that the model takes, or None if its config names no limit.
         """
@@ -41,7 +57,8 @@ class Validation:
                 )
             self.max_prompt_tokens = max_positions - new_tokens
         if config.uses_judge:
-            errors = list(rubrics.check_against_data(config.evaluation.judge, len(examples), examples.prepared.columns))
+            columns = examples.prepared.columns
+            errors = list(rubrics.check_against_data(config.evaluation.judge, len(examples), columns, split))
             if errors:
                 raise TrialError("\n".join(error.message for error in errors))
 
@@ -58,6 +75,16 @@ class Validation:
     def run(self, trainer: EvaluationContext) -> dict[str, float]:
         """Return the metrics of the model as it is now, and log its predictions. Every rank must call this."""
         trial = trainer.trial
+        results = self.predict(trainer)
+        if trial.rank == 0:
+            rows = artifacts.prediction_rows(self.records, self.references, results.predictions, results.metric_scores)
+            artifacts.log_predictions(trial, trainer.step, rows, higher_is_better=self.generates)
+        report_failed_judge_calls(results.metric_scores, trial)
+        return results.metrics
+
+    def predict(self, trainer: EvaluationContext) -> Results:
+        """Run the model on all examples, and score them. Every rank must call this."""
+        trial = trainer.trial
         shortest_first = numpy.argsort(self.examples.prepared.lengths, kind="stable").tolist()
         losses = trainer.predict(self.examples, forward.example_losses, shortest_first)
         loss_scores = scores.perplexities(losses.tolist())
@@ -69,11 +96,9 @@ class Validation:
         else:
             predictions = []
             metric_scores = loss_scores
-        if trial.rank == 0:
-            rows = artifacts.prediction_rows(self.records, self.references, predictions, metric_scores)
-            artifacts.log_predictions(trial, trainer.step, rows, higher_is_better=self.generates)
-        _report_failed_judge_calls(metric_scores, trial)
-        return loss_scores.metrics | metric_scores.metrics
+        return Results(
+            losses=losses.numpy(), predictions=predictions, loss_scores=loss_scores, metric_scores=metric_scores
+        )
 
     def _score(self, predictions: list[str]) -> scores.Scores:
         """Score the generated answers by BLEU or by the judge."""
@@ -104,7 +129,7 @@ class Validation:
         judge.request = dict(trial.cached(cache_key, lambda: judge.negotiate_request(question, trial.warn)))
 
 
-def _report_failed_judge_calls(metric_scores: scores.Scores, trial: Trial) -> None:
+def report_failed_judge_calls(metric_scores: scores.Scores, trial: Trial) -> None:
     """Raise TrialError if too many calls to the judge failed for its mean to be compared, and warn if a few did."""
     failed = metric_scores.metrics.get("eval/judge_failed")
     if not failed:

@@ -48,13 +48,18 @@ class TurnDigests:
         return self.digests[numpy.repeat(is_chosen_row, numpy.diff(self.starts))]
 
     def first_copies(self, roots: numpy.ndarray) -> numpy.ndarray:
-        """Return for each of these usable rows without a parent the first that must be in the same split.
+        """Return for each of these usable rows without a parent the first of them that it belongs to."""
+        return roots[copies.first_copies(self.of_beginnings(roots, self.of_rows(roots)))]
 
-        Two belong together if they are equal, or if one of the rows is the beginning of both.
+    def of_beginnings(self, roots: numpy.ndarray, root_digests: numpy.ndarray) -> numpy.ndarray:
+        """Return for each of these usable rows without a parent a digest that it shares with those that belong to it.
+
+        Two belong together if they are equal, or if a row is the beginning of both. `root_digests` holds the digests
+        of all rows that count for that, among them these.
         """
-        turns_that_end_a_row = numpy.flatnonzero(numpy.isin(self.digests, self.of_rows(roots)))
+        turns_that_end_a_row = numpy.flatnonzero(numpy.isin(self.digests, root_digests))
         earliest = turns_that_end_a_row[turns_that_end_a_row.searchsorted(self.starts[roots])]
-        return roots[copies.first_copies(self.digests[earliest])]
+        return self.digests[earliest]
 
 
 def _chained(own_digests: numpy.ndarray, previous: numpy.ndarray) -> numpy.ndarray:

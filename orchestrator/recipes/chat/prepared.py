@@ -2,6 +2,8 @@
 
 For each split it has the conversations (see `records`), `SPLIT.tokens` and `SPLIT.labelled` with all examples end to
 end, their index in `SPLIT.npz`, and some counts in `SPLIT.json`. `warnings.json` is for both splits.
+
+Each fold has an entry of its own. So has the split `test`, with each example's conversation in `conversations.npy`.
 """
 
 import contextlib
@@ -17,7 +19,8 @@ from typing import NamedTuple
 import numpy
 
 from orchestrator.core.errors import TrialError
-from orchestrator.data.faults import Faults, Invalid, Place, settle
+from orchestrator.data.faults import TEST_ADVICE, Faults, Invalid, Place, settle
+from orchestrator.data.folds import Fold
 from orchestrator.data.tables import Table
 from orchestrator.recipes.chat import conversations, splits, templates
 from orchestrator.recipes.chat.personalizing import personalize, personalizer
@@ -33,7 +36,9 @@ FORMAT = 3
 ROWS_PER_CHUNK = 128
 # These `data` keys are left out of the entry's cache key. Either they do not change the entry, or the cache key covers
 # them through the identity of the tables or of the tokenizer.
-KEYS_OUTSIDE_FINGERPRINT = {"path", "train", "validation", "padding_quantile", "tokenizer_kwargs"}
+KEYS_OUTSIDE_FINGERPRINT = {"path", "train", "validation", "test", "padding_quantile", "tokenizer_kwargs"}
+CONVERSATIONS_FILE = "conversations.npy"
+CONVERSATION_COUNT_FILE = "conversation-count"  # it also counts those that are not scored
 
 
 @dataclass
@@ -66,21 +71,52 @@ class _TokenizedCounts(NamedTuple):
     has_turns: bool  # whether any has earlier turns or a system text
 
 
-def prepare(
-    sources: Mapping[str, Source],
-    data: Data,
-    tokenizer_folder: Path,
-    trust_remote_code: bool,
-    model_limit: int | None,
-    runner: ChunkRunner,
-    folder: Path,
-) -> None:
+class Inputs(NamedTuple):
+    """All that an entry is built from. It can be sent to a Ray task."""
+
+    sources: Mapping[str, Source]  # for training and validation
+    data: Data
+    tokenizer_folder: Path
+    trust_remote_code: bool
+    model_limit: int | None
+
+    def tables(self) -> dict[str, Table]:
+        """Open the table of each split that exists."""
+        return {name: source.table() for name, source in self.sources.items() if source.exists()}
+
+    def template(self) -> templates.Template:
+        """Open the tokenizer, and return the template that uses it."""
+        tokenizer = pretrained.open_tokenizer(self.tokenizer_folder, self.trust_remote_code)
+        return templates.build(templates.configure_tokenizer(tokenizer, self.data), self.data)
+
+
+def prepare(inputs: Inputs, fold: Fold | None, runner: ChunkRunner, folder: Path) -> None:
     """Open the tokenizer and the splits' tables, and write the cache entry into `folder`."""
-    tokenizer = pretrained.open_tokenizer(tokenizer_folder, trust_remote_code)
-    template = templates.build(templates.configure_tokenizer(tokenizer, data), data)
-    tables = {name: source.table() for name, source in sources.items() if source.exists()}
-    checked_by_plan = [name for name, source in sources.items() if source.is_planned]
-    write(tables, template, folder, checked_by_plan, model_limit, runner)
+    template = inputs.template()
+    checked_by_plan = [name for name, source in inputs.sources.items() if source.is_planned]
+    write(inputs.tables(), template, folder, checked_by_plan, inputs.model_limit, runner, fold)
+
+
+def prepare_test(inputs: Inputs, source: Source, runner: ChunkRunner, folder: Path) -> None:
+    """Write the entry for the test rows. The other tables are read again, to find the conversations that they have."""
+    data = inputs.data
+    readings = {name: conversations.read(table, data, name) for name, table in inputs.tables().items()}
+    template_faults = Faults(data.skip_invalid, TEST_ADVICE)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        with contextlib.closing(RecordWriter(Path(scratch, "test"))) as writer:
+            test = conversations.read(source.table(), data, "test", writer.add)
+        readings["test"] = test
+        settle([finding for reading in readings.values() for finding in reading.findings])
+        division = splits.choose_test_rows(readings, data)
+        split_writer = _SplitWriter(readings, inputs.template(), template_faults, runner, Path(scratch), folder)
+        split_writer.write("test", division, inputs.model_limit)
+    [part] = division.parts["test"]
+    rows_of_examples = part.rows[Prepared(folder, "test").text.last_rows]
+    conversation_of_row = splits.conversation_numbers([test])
+    numpy.save(folder / CONVERSATIONS_FILE, conversation_of_row[rows_of_examples])
+    (folder / CONVERSATION_COUNT_FILE).write_text(str(len(numpy.unique(conversation_of_row))))
+    table_warnings = [finding.message for finding in test.findings]
+    (folder / "warnings.json").write_text(json.dumps([*table_warnings, *division.warnings, *template_faults.settle()]))
 
 
 def write(
@@ -90,6 +126,7 @@ def write(
     checked_by_plan: Sequence[str] = (),
     model_limit: int | None = None,
     runner: ChunkRunner | None = None,
+    fold: Fold | None = None,
 ) -> None:
     """Check, split and tokenize the tables into `folder`. Raises TrialError if they cannot be used.
 
@@ -99,6 +136,7 @@ def write(
         checked_by_plan: The splits whose tables' warnings `sweep plan` has shown, so that they are not shown again.
         model_limit: The most tokens that the model takes. It alone limits the validation examples, so that trials
             with different values of `data.max_length` are scored on the same tokens.
+        fold: Under `folds`, the one that becomes the validation split.
     """
     data = template.data
     max_lengths = {"train": data.max_length or model_limit, "validation": model_limit}
@@ -107,31 +145,14 @@ def write(
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         for name, table in tables.items():
             with contextlib.closing(RecordWriter(Path(scratch, name))) as writer:
-                readings[name] = conversations.read(table, data, name, writer.add)
+                readings[name] = conversations.read(table, data, name, writer.add, has_folds=fold is not None)
         # This raises if any finding is an error. The warnings are stored at the end.
         settle([finding for reading in readings.values() for finding in reading.findings])
 
-        division = splits.split(readings, data)
-        for name, parts in division.parts.items():
-            skipped_before = template_faults.skipped
-            text = _copy_rows(parts, readings, division.trained_turns, Path(scratch), data, folder / name)
-            counts = _tokenize(
-                text, template, max_lengths[name], template_faults, runner or ChunkRunner(), folder / name
-            )
-            if not counts.examples:
-                reasons = "\n".join(template_faults.settle())
-                raise TrialError(f"No {name} example is left:\n{reasons}")
-            skipped = template_faults.skipped - skipped_before
-            if name in readings:
-                skipped += readings[name].skipped
-            facts = {
-                "max_length": max_lengths[name],
-                "cut": counts.cut,
-                "has_turns": counts.has_turns,
-                "columns": readings[parts[0].source].columns,
-                "skipped": skipped,
-            }
-            (folder / f"{name}.json").write_text(json.dumps(facts))
+        division = splits.split_by_fold(readings, data, fold) if fold else splits.split(readings, data)
+        split_writer = _SplitWriter(readings, template, template_faults, runner or ChunkRunner(), Path(scratch), folder)
+        for name in division.parts:
+            split_writer.write(name, division, max_lengths[name])
 
     unchecked = [reading for name, reading in readings.items() if name not in checked_by_plan]
     table_warnings = [finding.message for reading in unchecked for finding in reading.findings]
@@ -140,17 +161,50 @@ def write(
     (folder / "warnings.json").write_text(json.dumps([*table_warnings, *template_faults.settle()]))
 
 
+class _SplitWriter(NamedTuple):
+    """Writes the files of a split, from the tables' rows in `scratch`."""
+
+    readings: Mapping[str, conversations.Reading]
+    template: templates.Template
+    faults: Faults  # takes the rows that the template refuses
+    runner: ChunkRunner
+    scratch: Path
+    folder: Path
+
+    def write(self, name: str, division: splits.Division, max_length: int | None) -> None:
+        """Write one split of a division. Raises TrialError if it has no example."""
+        parts = division.parts[name]
+        stem = self.folder / name
+        skipped_before = self.faults.skipped
+        text = _copy_rows(parts, self.readings, division.trained_turns, self.scratch, self.template.data, stem)
+        counts = _tokenize(text, self.template, max_length, self.faults, self.runner, stem)
+        if not counts.examples:
+            reasons = "\n".join(self.faults.settle())
+            raise TrialError(f"No {name} example is left:\n{reasons}")
+        skipped = self.faults.skipped - skipped_before
+        if name in self.readings:
+            skipped += self.readings[name].skipped
+        facts = {
+            "max_length": max_length,
+            "cut": counts.cut,
+            "has_turns": counts.has_turns,
+            "columns": splits.shared_columns(parts, self.readings),
+            "skipped": skipped,
+        }
+        Path(f"{stem}.json").write_text(json.dumps(facts))
+
+
 def _copy_rows(
     parts: Sequence[splits.Part],
     readings: Mapping[str, conversations.Reading],
-    trained_turns: numpy.ndarray,
+    trained_turns: Mapping[str, numpy.ndarray],
     scratch: Path,
     data: Data,
     stem: Path,
 ) -> SplitText:
     """Copy one split's rows from their tables' files in `scratch` to its own file, personalized and renumbered.
 
-    `stem` is the path of the new files without their suffix, and its last part is the split's name. The validation
+    `stem` is the path of the new files without their suffix, and its last part is the split's name. A scored
     table's `trained_turns` stay as the context of later answers, but are not scored.
     """
     replace_names = personalizer(data.personalize)
@@ -166,7 +220,7 @@ def _copy_rows(
             parents.append(numpy.where(old_parents == NO_PARENT, NO_PARENT, new_parents))
             last_rows.append(first_new_row + numpy.flatnonzero(part.is_example))
             table_rows = RecordFile(scratch / part.source)
-            has_trained_turns = part.source == "validation" and trained_turns.any()
+            has_trained_turns = part.source in trained_turns and trained_turns[part.source].any()
             if not is_personalized and not has_trained_turns:
                 writer.copy(table_rows, part.rows)
                 continue
@@ -174,7 +228,7 @@ def _copy_rows(
                 record = table_rows[row]
                 for index, turn in enumerate(record.turns, start=reading.turn_digests.starts[row]):
                     personalize(turn, replace_names)
-                    if has_trained_turns and trained_turns[index]:
+                    if has_trained_turns and trained_turns[part.source][index]:
                         turn.learned = False
                 writer.add(record)
     return SplitText(rows=RecordFile(stem), parents=numpy.concatenate(parents), last_rows=numpy.concatenate(last_rows))

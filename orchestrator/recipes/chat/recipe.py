@@ -109,6 +109,11 @@ class ChatRecipe(TrainingRecipe[Config]):
 
         return prepare
 
+    def tester(self) -> Runner[Config]:
+        from orchestrator.recipes.chat.tester import score_test_rows
+
+        return score_test_rows
+
     def outline(self, config: Config) -> "Outline":
         from orchestrator.recipes.chat.outline import outline
 

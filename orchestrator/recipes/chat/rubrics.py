@@ -83,13 +83,16 @@ def load(template: str) -> Rubric:
         return Rubric(text=file.read())
 
 
-def check_against_data(judge: Judge, examples: int, columns: Sequence[str]) -> Iterator[Finding]:
-    """Yield an error for each thing that keeps this judge from grading validation data of this size and columns."""
+def check_against_data(
+    judge: Judge, examples: int, columns: Sequence[str], split: str = "validation"
+) -> Iterator[Finding]:
+    """Yield an error for each thing that keeps this judge from grading a split of this size and these columns."""
+    is_test = split == "test"
     if examples > judge.max_rows:
         yield Finding(
             key="evaluation.judge.max_rows",
-            message=f"There are {examples:,} validation examples, but evaluation.judge.max_rows is {judge.max_rows}. "
-            "Raise it, or keep fewer with data.sample.",
+            message=f"There are {examples:,} {split} examples, but evaluation.judge.max_rows is {judge.max_rows}. "
+            f"Raise it, or keep fewer {'in data.test' if is_test else 'with data.sample'}.",
         )
     key = "evaluation.judge.template"
     try:
@@ -104,4 +107,5 @@ def check_against_data(judge: Judge, examples: int, columns: Sequence[str]) -> I
     for name in used_fields:
         if name not in known_fields:
             suggestion = did_you_mean(name, known_fields)
-            yield Finding(key=key, message=f"{key} holds {{{name}}}, but the data has no such column.{suggestion}")
+            data = "data.test" if is_test else "the data"
+            yield Finding(key=key, message=f"{key} holds {{{name}}}, but {data} has no such column.{suggestion}")

@@ -46,11 +46,11 @@ class Chat(LanguageTask):
         self._refuse_checkpoint_of_other_tokenizer()
 
         data = self.config.data
-        self.examples = self._conversations(self.dataset.train, data.max_length)
+        self.examples = self.conversations(self.dataset.train, data.max_length)
         self.layout = self.examples.layout
         padding_quantile = 0.0 if self.config.train.compile else data.padding_quantile
         self.augmenter = Augmenter(self.examples, self.config.augment, padding_quantile, trial.seed)
-        validation_examples = self._conversations(self.dataset.validation, data.max_length)
+        validation_examples = self.conversations(self.dataset.validation, data.max_length)
         self.validation = Validation(self.config, validation_examples, self.dataset.model_limit)
         self.mean_tokens = float(self.dataset.train.lengths.mean())
         self.context = min(self.dataset.model_limit or MAX_EVALUATOR_CONTEXT, MAX_EVALUATOR_CONTEXT)
@@ -59,7 +59,7 @@ class Chat(LanguageTask):
         self.autocast = self.config.autocasts
         self.dataset.report()
 
-    def _conversations(self, split: Prepared, max_length: int | None) -> Conversations:
+    def conversations(self, split: Prepared, max_length: int | None) -> Conversations:
         """Return a split's examples, with the rules by which they are packed or padded."""
         config = self.config
         device = devices.of(self.trial.device)
@@ -199,6 +199,10 @@ class Chat(LanguageTask):
     def read_export(self, folder: Path) -> dict[str, torch.Tensor]:
         tensors = super().read_export(folder)
         return self.adapter.from_peft(tensors) if self.adapter else tensors
+
+    def read_own_export(self, folder: Path) -> dict[str, torch.Tensor]:
+        tensors = super().read_export(folder)
+        return self.adapter.from_own_export(tensors) if self.adapter else tensors
 
     def flops_per_token(self, parameters: int) -> float:
         """Return the usual 6 operations for each parameter, or 4 under LoRA, where frozen weights need no gradient."""

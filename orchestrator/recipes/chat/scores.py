@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from orchestrator.core.errors import TrialError
@@ -23,6 +23,8 @@ class Scores:
     metrics: dict[str, float]
     per_example: Sequence[float | None]
     explanations: Sequence[str] = ()
+    # For each metric that is a mean of `per_example`, the examples that it is taken over.
+    means: dict[str, list[int]] = field(default_factory=dict)
 
 
 def perplexities(losses: Sequence[Sequence[float]]) -> Scores:
@@ -49,7 +51,11 @@ def bleu(predictions: Sequence[str], references: Sequence[str]) -> Scores:
         min(metric.sentence_score(prediction, [reference]).score, MAX_BLEU) if reference.strip() else 0.0
         for prediction, reference in zip(predictions, references, strict=True)
     ]
-    return Scores(metrics={"eval/bleu": statistics.fmean(per_example)}, per_example=per_example)
+    return Scores(
+        metrics={"eval/bleu": statistics.fmean(per_example)},
+        per_example=per_example,
+        means={"eval/bleu": list(range(len(per_example)))},
+    )
 
 
 def transcript(turns: Sequence[Turn]) -> str:
@@ -79,18 +85,18 @@ def judge_grades(client: "Client", examples: Sequence[dict[str, str]]) -> Scores
     """
     rubric = client.rubric
     grades = client.grade([rubric.fill(fields) for fields in examples])
-    scores_by_metric: dict[str, list[float]] = {}
-    for fields, grade in zip(examples, grades, strict=True):
-        if grade.score is None:
-            continue
-        scores_by_metric.setdefault("eval/judge", []).append(grade.score)
-        group = fields.get(rubric.group_by, "").strip() if rubric.group_by else ""
+    graded = {index: grade.score for index, grade in enumerate(grades) if grade.score is not None}
+    means: dict[str, list[int]] = {}
+    for index in graded:
+        means.setdefault("eval/judge", []).append(index)
+        group = examples[index].get(rubric.group_by, "").strip() if rubric.group_by else ""
         if group:
-            scores_by_metric.setdefault(f"eval/judge/{group}", []).append(grade.score)
-    metrics = {name: statistics.fmean(scores) for name, scores in scores_by_metric.items()}
+            means.setdefault(f"eval/judge/{group}", []).append(index)
+    metrics = {name: statistics.fmean(graded[index] for index in indices) for name, indices in means.items()}
     metrics["eval/judge_failed"] = sum(grade.score is None for grade in grades)
     return Scores(
         metrics=metrics,
         per_example=[grade.score for grade in grades],
         explanations=[grade.explanation for grade in grades],
+        means=means,
     )

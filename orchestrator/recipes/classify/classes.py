@@ -84,6 +84,10 @@ class Classes:
     def __post_init__(self) -> None:
         self._lookup = ClassLookup(self.names)
 
+    def find(self, name: str) -> int | None:
+        """Return the index of the class of this name. Only a declared class is also found by another spelling."""
+        return self._lookup.find(name, exactly=not self.is_declared)
+
     def indices(self, label: Label) -> list[int] | None:
         """Return the indices of a label's classes, or None if it marks the row as unlabelled. Raises Invalid."""
         if self.is_multi_hot:
@@ -91,7 +95,7 @@ class Classes:
                 raise Invalid(f"this row's label is not a list of {len(self.names)} zeros and ones, one for each class")
             return [index for index, flag in enumerate(label) if flag in TRUE_FLAGS]
         names = class_names(label)
-        index_by_name = {name: self._lookup.find(name, exactly=not self.is_declared) for name in names}
+        index_by_name = {name: self.find(name) for name in names}
         unknown = [name for name, index in index_by_name.items() if index is None]
         if not unknown:
             return sorted({index for index in index_by_name.values() if index is not None})

@@ -119,7 +119,7 @@ class Config(TrainingConfig):
         data = self.data
         if data.task == "regression":
             yield "data.labels"
-        if data.validation and data.sample == 1:
+        if data.validation and data.sample == 1 and not self.planned_folds:
             yield "data.split_seed"
         if not data.tokenizer or not is_hub_name(data.tokenizer):
             yield "data.tokenizer_revision"

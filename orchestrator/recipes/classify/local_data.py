@@ -11,7 +11,7 @@ from typing import NamedTuple
 from orchestrator.core.errors import TrialError
 from orchestrator.core.findings import Finding, Level
 from orchestrator.data import tables
-from orchestrator.recipes.classify import reading, saved, splitting
+from orchestrator.recipes.classify import reading, saved, scored_rows, splitting
 from orchestrator.recipes.classify.config import Config, Data
 from orchestrator.recipes.classify.refusal import Refusal
 
@@ -24,6 +24,14 @@ class LocalHead(NamedTuple):
 
     head: saved.SavedHead | None
     is_known: bool  # if not, the trial may yet find a head
+
+
+class _LocalFiles(NamedTuple):
+    """The files of each split that are to be read."""
+
+    train: tuple[tables.LocalFile, ...]
+    validation: tuple[tables.LocalFile, ...]
+    test: tuple[tables.LocalFile, ...]
 
 
 def find_head(config: Config) -> LocalHead:
@@ -47,7 +55,7 @@ def find_head(config: Config) -> LocalHead:
 
 
 def check(config: Config) -> tuple[Finding, ...]:
-    """Return what would stop the trial, and the warning about validation rows that also occur in training.
+    """Return what would stop the trial, and the warnings about scored rows that also occur in training.
 
     The result is cached, so trials that agree in the files, the head and DECIDING_KEYS have the files read only once.
     """
@@ -67,23 +75,21 @@ def check(config: Config) -> tuple[Finding, ...]:
     if local_head.head and not is_all_local:  # whether the head is kept may depend on the validation rows
         return ()
     data_keys_json = data.model_dump_json(include=DECIDING_KEYS)
-    return _read_and_split(train_files, validation_files, is_all_local, local_head, data_keys_json)
+    is_test_readable = is_all_local and not tables.missing_columns(data.test, columns)
+    files = _LocalFiles(
+        train=train_files, validation=validation_files, test=tables.local_files(data.test) if is_test_readable else ()
+    )
+    return _read_and_split(files, is_all_local, local_head, data_keys_json, config.planned_folds)
 
 
 @functools.cache
 def _read_and_split(
-    train_files: tuple[tables.LocalFile, ...],
-    validation_files: tuple[tables.LocalFile, ...],
-    is_all_local: bool,
-    local_head: LocalHead,
-    data_keys_json: str,
+    files: _LocalFiles, is_all_local: bool, local_head: LocalHead, data_keys_json: str, folds: int | None
 ) -> tuple[Finding, ...]:
     """Check the local tables and, if those are all the data, divide it as a trial would."""
     data = Data.model_validate_json(data_keys_json)
-    files_by_split = {"train": train_files, "validation": validation_files}
-    local_tables = {
-        split: tables.Files([file.path for file in files]) for split, files in files_by_split.items() if files
-    }
+    local_tables = {split: tables.Files([file.path for file in own]) for split, own in files._asdict().items() if own}
+    test_table = local_tables.pop("test", None)
     try:
         checked = reading.read(local_tables, data, local_head.head, may_have_head=not local_head.is_known)
     except TrialError as error:
@@ -91,11 +97,32 @@ def _read_and_split(
     has_one_class = checked.task != "regression" and len(checked.classes) < 2  # which the first trial may refuse
     if not is_all_local or has_one_class:
         return ()
+    findings = _check_division(checked, data, folds)
+    if test_table:
+        findings += _check_test_rows(test_table, checked, data, may_have_head=not local_head.is_known)
+    return tuple(findings)
+
+
+def _check_division(checked: reading.CheckedData, data: Data, folds: int | None) -> list[Finding]:
+    """Divide the rows into the two splits, or into folds."""
     try:
+        if folds:
+            splitting.choose_folds(checked.usable_rows(), checked.strata(), data, folds)
+            return []
         splits = splitting.choose_rows(checked.usable_rows(), data)
     except TrialError as error:
-        return (_finding(error, "data.validation"),)
-    return tuple(Finding(key="data.validation", message=text, level=Level.WARNING) for text in splits.overlap_warnings)
+        return [_finding(error, "data.validation")]
+    return [Finding(key="data.validation", message=text, level=Level.WARNING) for text in splits.overlap_warnings]
+
+
+def _check_test_rows(
+    table: tables.Table, checked: reading.CheckedData, data: Data, may_have_head: bool
+) -> list[Finding]:
+    try:
+        rows = scored_rows.read(table, checked, data, may_have_head)
+    except TrialError as error:
+        return [_finding(error, "data.test")]
+    return [Finding(key="data.test", message=text, level=Level.WARNING) for text in rows.warnings]
 
 
 def _finding(error: TrialError, default_key: str) -> Finding:

@@ -15,7 +15,7 @@ from orchestrator.recipes.classify.config import FALLBACK_MAX_LENGTH, Config
 from orchestrator.training import chunks, pretrained, starting_point
 from orchestrator.training.checkpoints.files import MODEL_PREFIX
 from orchestrator.training.sections.data import FINGERPRINT
-from orchestrator.training.splits import Source
+from orchestrator.training.splits import Source, held_out_fold
 from orchestrator.trial.trial import Trial
 
 DIGEST_LENGTH = 32
@@ -51,9 +51,11 @@ class Preparation:
         self.max_length = self._resolve_max_length()
         identities = [source.identity for source in self.sources.values()]
         key_values = config.data.shaping(FINGERPRINT_KEYS, ["task", "unlabelled", "train_on_validation"])
-        self.fingerprint = digest(
+        self._data_digest = digest(
             [FINGERPRINT, identities, self._tokenizer_key, self.max_length, key_values], DIGEST_LENGTH
         )
+        self.fold = held_out_fold(trial)
+        self.fingerprint = digest([self._data_digest, *self.fold], DIGEST_LENGTH) if self.fold else self._data_digest
         if self.load_folder:
             self._follow_saved_inputs(self.load_folder)
         if self.tokenizer.pad_token_id is None:
@@ -171,21 +173,33 @@ class Preparation:
         classes = saved.generic_classes(min(sizes))  # a head's other layers are as wide as the encoder
         return saved.SavedHead(key=saved.LOAD_KEY, classes=classes, task=None, is_required=True)
 
-    def _prepare_data(self) -> Path:
-        config = self._config
-        # The last two keys change no example, but a warning or a refusal depends on them.
-        contents = [self._tokenizer_key, self.max_length, self.head, config.data.unlabelled, config.data.ignore_columns]
-        key = f"classify-{data.FORMAT}-{digest([self.fingerprint, contents], DIGEST_LENGTH)}"
-        build = functools.partial(
-            data.prepare,
-            self.sources,
-            config.data,
-            self.head,
-            self.tokenizer_folder,
-            self.max_length,
-            config.model.trust_remote_code,
+    def prepare_test(self) -> Path:
+        """Return the entry of the shared cache that holds the test rows, which is built if need be."""
+        source = Source(self._config.data, "test", self._trial)
+        build = functools.partial(data.prepare_test, self._inputs(), source)
+        return chunks.prepared_folder(self._trial, self._entry_key("test", source.identity), build)
+
+    def _inputs(self) -> data.Inputs:
+        return data.Inputs(
+            sources=self.sources,
+            data=self._config.data,
+            head=self.head,
+            tokenizer_folder=self.tokenizer_folder,
+            max_length=self.max_length,
+            trust_remote_code=self._config.model.trust_remote_code,
         )
-        folder = chunks.prepared_folder(self._trial, key, build)
+
+    def _entry_key(self, *details: object) -> str:
+        """Return the key in the shared cache of what is built from `_inputs` and from these further values."""
+        options = self._config.data
+        # The last two keys change no example, but a warning or a refusal depends on them.
+        contents = [self._tokenizer_key, self.max_length, self.head, options.unlabelled, options.ignore_columns]
+        return f"classify-{data.FORMAT}-{digest([self._data_digest, contents, *details], DIGEST_LENGTH)}"
+
+    def _prepare_data(self) -> Path:
+        folds = self._trial.folds
+        key = self._entry_key("folds", folds) if folds else self._entry_key()
+        folder = chunks.prepared_folder(self._trial, key, functools.partial(data.prepare, self._inputs(), folds))
         keeps_capitals = functools.partial(lower_casing.keeps_unknown_capitals, self.tokenizer)
         if self._trial.cached(("keeps capitals", self._tokenizer_key), keeps_capitals):
             self._trial.warn(lower_casing.WARNING)

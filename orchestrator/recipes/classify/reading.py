@@ -19,6 +19,7 @@ from orchestrator.recipes.classify.config import Data, TaskKind
 from orchestrator.recipes.classify.saved import SavedHead
 from orchestrator.recipes.classify.splitting import UsableRows
 
+TARGET_STRATA = 10  # the ranges of a regression's targets that folds are balanced over
 UNUSABLE = -1  # the code of a row that cannot be used
 PARSED_LABELS_KEPT = 4096
 # The `data` keys that `read` depends on, besides those of the tables.
@@ -199,12 +200,28 @@ class CheckedData(NamedTuple):
     readings: dict[str, Reading]  # by split
     task: TaskKind
     classes: list[str]  # in the order of the head's outputs. For regression, the name of the target's column
+    outputs: dict[str, int]  # the head's output for each class, by the data's name for it
     keeps_head: bool
     warnings: list[str]
 
     def usable_rows(self) -> dict[str, UsableRows]:
         """Return the rows that each table has for the splits."""
         return {split: usable_rows(reading) for split, reading in self.readings.items()}
+
+    def strata(self) -> dict[str, numpy.ndarray]:
+        """Return for each row of each table a number for its class, its set of classes, or its range of targets."""
+        codes = {split: numpy.asarray(reading.codes) for split, reading in self.readings.items()}
+        if self.task == "regression":
+            targets = numpy.concatenate([codes[split][reading.usable] for split, reading in self.readings.items()])
+            limits = numpy.quantile(targets, numpy.arange(1, TARGET_STRATA) / TARGET_STRATA)
+            # A target at a limit gets a number of its own, so that a very common one does not swallow a range.
+            return {split: limits.searchsorted(own) + limits.searchsorted(own, "right") for split, own in codes.items()}
+        numbers: dict[tuple[int, ...], int] = {}
+        strata: dict[str, numpy.ndarray] = {}
+        for split, reading in self.readings.items():
+            by_code = [numbers.setdefault(tuple(indices or ()), len(numbers)) for indices in reading.indices]
+            strata[split] = numpy.array(by_code)[codes[split]]
+        return strata
 
 
 def usable_rows(reading: Reading) -> UsableRows:
@@ -276,6 +293,7 @@ def read(
         readings=readings,
         task=task,
         classes=[data.label] if task == "regression" else choice.classes,
+        outputs=choice.outputs,
         keeps_head=choice.is_kept,
         warnings=faults.settle() + warnings,
     )

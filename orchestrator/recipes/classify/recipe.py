@@ -55,6 +55,11 @@ class ClassifyRecipe(TrainingRecipe[Config]):
 
         return run
 
+    def tester(self) -> Runner[Config]:
+        from orchestrator.recipes.classify.tester import score_test_rows
+
+        return score_test_rows
+
     def outline(self, config: Config) -> "Outline":
         from orchestrator.recipes.classify.outline import outline
 

@@ -43,7 +43,7 @@ class Classification(Task):
         self.trial = trial
         self._follows_saved = _follows_saved(trial.checkpoint)
         prepared = Preparation(config, trial, self._follows_saved)
-        self._prepared = prepared
+        self.prepared = prepared
         self.source = prepared.source
         self.tokenizer = prepared.tokenizer
         self.architecture = prepared.architecture
@@ -53,8 +53,7 @@ class Classification(Task):
 
         layout = self._choose_layout()
         self.layout = layout
-        self.examples = data.Labelled(data_folder, "train", self.tokenizer, layout)
-        self.validation = data.Labelled(data_folder, "validation", self.tokenizer, layout)
+        self.examples, self.validation = data.open_splits(data_folder, prepared.fold, self.tokenizer, layout)
         self.mean_tokens = float(self.examples.lengths.mean())
         facts = data.read_facts(data_folder)
         self._report_data_facts(facts)
@@ -82,7 +81,7 @@ class Classification(Task):
 
     def _report_data_facts(self, facts: data.Facts) -> None:
         """Pass on the warnings about the data, and log how many rows were skipped if any could be."""
-        shown_by_plan = all(source.is_planned for source in self._prepared.sources.values())
+        shown_by_plan = all(source.is_planned for source in self.prepared.sources.values())
         overlap_warnings = [] if shown_by_plan else facts.overlap_warnings
         for message in [*facts.warnings, *overlap_warnings]:
             self.trial.warn(message)
@@ -113,7 +112,7 @@ class Classification(Task):
     def _new_parameter_names(self, model: PreTrainedModel) -> set[str]:
         """Return the names of the weights to draw. Raises TrialError if the model lacks some that should be trained."""
         new_names: set[str] = model.missing_names | (set() if self._keeps_head_of_model else model.head_names)
-        if self._prepared.load_folder or self.trial.checkpoint:  # all weights are about to be replaced
+        if self.prepared.load_folder or self.trial.checkpoint:  # all weights are about to be replaced
             return new_names
         # A pooler only feeds the head, and models that were pretrained without one are common.
         top_names = {name for name in model.missing_names if name in model.head_names or ".pooler." in name}
@@ -188,29 +187,29 @@ class Classification(Task):
             "task": self.kind,
             "classes": self.classes,
             "max_length": self.max_length,
-            "tokenizer": self._prepared.tokenizer_digest,
+            "tokenizer": self.prepared.tokenizer_digest,
             "behaviour": saved.behaviour_of(self.architecture.to_dict()),
             "follows_saved": self._follows_saved,
         }
 
     def evaluate(self, trainer: EvaluationContext) -> dict[str, float]:
         """Return the validation loss and the task's metrics. For single labels, also log the confusion matrix."""
-        shortest_first = numpy.argsort(self.validation.lengths, kind="stable").tolist()
-        results = trainer.predict(self.validation, self._loss_and_predictions, shortest_first).numpy()
-        losses = results[:, 0]
-        predictions = results[:, 1:]
-        labels = self.validation.labels(slice(None))
-        if self.kind == "regression":
-            metrics = scores.regression_metrics(labels, predictions[:, 0])
-        elif self.kind == "multi_label":
-            metrics = scores.multi_label_metrics(labels, predictions > 0)
-        else:
-            confusion = scores.confusion_matrix(labels, predictions[:, 0].astype("int64"), len(self.classes))
-            if self.trial.rank == 0 and len(self.classes) <= MAX_CLASSES_DRAWN:
-                self._log_confusion_matrix(confusion, trainer.step)
-            metrics = scores.single_label_metrics(confusion)
-        metrics |= scores.baseline_metrics(self.kind, labels, predictions)
-        return {"eval/loss": float(losses.mean()), **metrics}
+        results = self.predict(trainer, self.validation)
+        if self.kind == "single_label" and self.trial.rank == 0 and len(self.classes) <= MAX_CLASSES_DRAWN:
+            self._log_confusion_matrix(results.confusion(), trainer.step)
+        return scores.metrics_of(results)
+
+    def predict(self, trainer: EvaluationContext, examples: data.Labelled) -> scores.Results:
+        """Return the loss and the prediction for each of these examples. Every rank must call this."""
+        shortest_first = numpy.argsort(examples.lengths, kind="stable").tolist()
+        rows = trainer.predict(examples, self._loss_and_predictions, shortest_first).numpy()
+        return scores.Results(
+            task=self.kind,
+            class_count=len(self.classes),
+            labels=examples.labels(slice(None)),
+            losses=rows[:, 0],
+            predictions=rows[:, 1:],
+        )
 
     def _loss_and_predictions(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         """Return a row for each example, with its loss in the first column and its predictions in the others."""
@@ -225,7 +224,7 @@ class Classification(Task):
 
     def export(self, weights: dict[str, torch.Tensor], folder: Path) -> None:
         """Write the model and its tokenizer as transformers saves them."""
-        shutil.copytree(self._prepared.tokenizer_folder, folder, dirs_exist_ok=True)
+        shutil.copytree(self.prepared.tokenizer_folder, folder, dirs_exist_ok=True)
         settings_path = folder / "tokenizer_config.json"
         settings = json.loads(settings_path.read_text(encoding="utf-8"))
         settings["model_max_length"] = self.max_length  # so that plain truncation=True cuts texts where training did
@@ -235,13 +234,20 @@ class Classification(Task):
         contiguous = {name: tensor.contiguous() for name, tensor in weights.items()}
         save_file(contiguous, folder / "model.safetensors", metadata={"format": "pt"})
 
+    def read_own_export(self, folder: Path) -> dict[str, torch.Tensor]:
+        """Return the export's tensors. Raises TrialError if its head's outputs stand for other classes."""
+        saved_classes = starting_point.read_settings(folder / "config.json").get("id2label")
+        if saved_classes and saved_classes != {str(index): name for index, name in enumerate(self.classes)}:
+            raise TrialError("The weights were saved with other classes than the data has now. Train the trial again.")
+        return self.read_export(folder)
+
 
 def _follows_saved(resume_folder: Path | None) -> bool:
     """Tell whether the trial takes its classes and its length from the model that it starts from.
 
     It does, unless it resumes from a checkpoint that does not say so. That was trained with the data's own classes.
     """
-    if resume_folder is None:
+    if resume_folder is None or not starting_point.is_checkpoint(resume_folder):  # a test is given an export
         return True
     described = starting_point.read_manifest(resume_folder).get("task") or {}
     return bool(described.get("follows_saved"))

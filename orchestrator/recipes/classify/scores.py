@@ -3,6 +3,7 @@
 import html
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy
 import torch
@@ -12,6 +13,39 @@ from orchestrator.recipes.classify import baseline
 from orchestrator.recipes.classify.config import TaskKind
 
 MAX_CELL_OPACITY = 0.7
+
+
+class Results(NamedTuple):
+    """What a model has made of some examples. Each array has a row for each example."""
+
+    task: TaskKind
+    class_count: int
+    labels: numpy.ndarray
+    losses: numpy.ndarray
+    predictions: numpy.ndarray  # as the function `predictions` gives them
+
+    @property
+    def predicted(self) -> numpy.ndarray:
+        """The predictions in the form of the labels: a class index, a flag for each class, or a number."""
+        if self.task == "multi_label":
+            return self.predictions > 0
+        return self.predictions[:, 0] if self.task == "regression" else self.predictions[:, 0].astype("int64")
+
+    def confusion(self) -> numpy.ndarray:
+        """Return the confusion matrix of single labels."""
+        return confusion_matrix(self.labels, self.predicted, self.class_count)
+
+
+def metrics_of(results: Results) -> dict[str, float]:
+    """Return the loss, the task's own metrics, and those of a constant prediction."""
+    if results.task == "regression":
+        metrics = regression_metrics(results.labels, results.predicted)
+    elif results.task == "multi_label":
+        metrics = multi_label_metrics(results.labels, results.predicted)
+    else:
+        metrics = single_label_metrics(results.confusion())
+    metrics |= baseline_metrics(results.task, results.labels, results.predictions)
+    return {"eval/loss": float(results.losses.mean()), **metrics}
 
 
 def losses(task: TaskKind, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -55,18 +89,28 @@ def multi_label_metrics(labels: numpy.ndarray, predicted: numpy.ndarray) -> dict
 
 
 def _f1_scores(true_positives: numpy.ndarray, support: numpy.ndarray, predicted: numpy.ndarray) -> dict[str, float]:
+    return {name: float(value) for name, value in f1_scores(true_positives, support, predicted).items()}
+
+
+def f1_scores(
+    true_positives: numpy.ndarray, support: numpy.ndarray, predicted: numpy.ndarray
+) -> dict[str, numpy.ndarray]:
     """Return the F1 score weighted by support, the macro and the micro one, from three counts for each class.
 
-    The macro mean is over the classes that occur or are predicted.
+    The classes run along the last axis. The macro mean is over those that occur or are predicted.
     """
     denominators = support + predicted
-    is_present = denominators > 0
-    class_f1 = 2 * true_positives[is_present] / denominators[is_present]
+    class_f1 = _ratio(2 * true_positives, denominators)
     return {
-        "eval/f1": float(class_f1 @ support[is_present] / max(support.sum(), 1)),
-        "eval/f1_macro": float(class_f1.sum() / max(len(class_f1), 1)),
-        "eval/f1_micro": float(2 * true_positives.sum() / max(denominators.sum(), 1)),
+        "eval/f1": _ratio((class_f1 * support).sum(-1), support.sum(-1)),
+        "eval/f1_macro": _ratio(class_f1.sum(-1), numpy.count_nonzero(denominators, axis=-1)),
+        "eval/f1_micro": _ratio(2 * true_positives.sum(-1), denominators.sum(-1)),
     }
+
+
+def _ratio(numerators: numpy.ndarray, denominators: numpy.ndarray) -> numpy.ndarray:
+    """Divide, with 0 for 0 over 0."""
+    return numerators / numpy.where(denominators > 0, denominators, 1)
 
 
 def regression_metrics(labels: numpy.ndarray, predicted: numpy.ndarray) -> dict[str, float]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy
 
-from orchestrator.data import copies
+from orchestrator.data import copies, folds
 from orchestrator.recipes.classify.config import Data
 from orchestrator.recipes.classify.refusal import Refusal
 
@@ -40,6 +40,13 @@ class Splits(NamedTuple):
         return parts
 
 
+class Pool(NamedTuple):
+    """The rows of both tables together, which are divided into folds."""
+
+    parts: list[SplitRows]
+    folds: numpy.ndarray  # for each row of those parts
+
+
 def rows_of(table: str, parts: Mapping[str, list[SplitRows]]) -> numpy.ndarray:
     """Return the numbers of a table's rows that are in any split, in rising order."""
     numbers = [part.numbers for split in parts.values() for part in split if part.table == table]
@@ -69,6 +76,30 @@ def choose_rows(tables: Mapping[str, UsableRows], data: Data) -> Splits:
         }
     sampled = {name: _sample(rows, data.sample, generator) for name, rows in whole.items()}
     return Splits(rows=sampled, overlap_warnings=warnings)
+
+
+def choose_folds(
+    tables: Mapping[str, UsableRows], strata: Mapping[str, numpy.ndarray], data: Data, fold_count: int
+) -> Pool:
+    """Return the rows of all tables, sampled by `data.sample`, with their folds. Raises Refusal if there are too few.
+
+    `strata` holds, for each row of each table, a number that it shares with the rows of its class.
+    """
+    generator = numpy.random.default_rng(data.split_seed)
+    parts: list[SplitRows] = []
+    digests: list[numpy.ndarray] = []
+    for name, table in tables.items():
+        part = _sample(SplitRows(table=name, numbers=table.numbers), data.sample, generator)
+        parts.append(part)
+        digests.append(table.digests[table.numbers.searchsorted(part.numbers)])
+    pooled_strata = numpy.concatenate([strata[part.table][part.numbers] for part in parts])
+    try:
+        assigned = folds.assign(
+            numpy.concatenate(digests), fold_count, data.split_seed, "distinct texts", pooled_strata
+        )
+    except folds.TooFewGroups as error:
+        raise Refusal(str(error), key="folds") from None
+    return Pool(parts=parts, folds=assigned)
 
 
 def _sample(rows: SplitRows, share: float, generator: numpy.random.Generator) -> SplitRows:

@@ -3,7 +3,7 @@
 import filecmp
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import PositiveFloat, PositiveInt
@@ -19,6 +19,7 @@ from orchestrator.recipes.gpt import saved
 from orchestrator.recipes.gpt.saved import MUP_KEYS
 from orchestrator.training.config import TrainingConfig
 from orchestrator.training.pipeline.config import Pipeline
+from orchestrator.training.sections.data import SPLITS
 from orchestrator.training.sections.data import Data as SharedData
 from orchestrator.training.sections.defaults import with_defaults
 from orchestrator.training.sections.model import is_hub_name
@@ -95,15 +96,15 @@ class Data(_DataWithDefaults):
         """Whether the tokenizer comes from the hub, and not from a folder or from the text's own characters."""
         return self.tokenizer != "char" and is_hub_name(self.tokenizer)
 
-    def validates_on_training_files(self) -> bool:
-        """Tell whether each file or split for validation is one for training too, by its name or by its content."""
-        train = as_list(self.train or [])
-        validation = as_list(self.validation or [])
-        return bool(validation) and all(any(_is_same_data(name, other) for other in train) for name in validation)
+    def repeats(self, split: str, others: Sequence[str]) -> bool:
+        """Tell whether each file or hub split of one split is in the others too, by its name or by its content."""
+        names = as_list(getattr(self, split) or [])
+        other_names = [name for other in others for name in as_list(getattr(self, other) or [])]
+        return bool(names) and all(any(_is_same_data(name, other) for other in other_names) for name in names)
 
-    def describe_validation_rows(self) -> str:
+    def describe_all_rows(self, split: str) -> str:
         """Return "N of N rows" where counting them is quick, and otherwise "All rows". A text file is one row."""
-        files = tables.local_files(self.validation)
+        files = tables.local_files(getattr(self, split))
         if not files or sum(os.path.getsize(file.path) for file in files) > MAX_COMPARED_BYTES:
             return "All rows"
         try:
@@ -173,14 +174,25 @@ class Config(TrainingConfig):
                 key="data.sequence_length",
                 message=f"data.sequence_length is {self.sequence_length}, above model.context, {model.context}.",
             )
-        for split in ("train", "validation"):
+        for split in SPLITS:
             for path in as_list(getattr(self.data, split) or []):
                 yield from self._check_data_file(f"data.{split}", path)
-        leaves_copies_out = self.train.eval_every != "never" and not self.data.train_on_validation
-        if leaves_copies_out and self.data.validates_on_training_files():
+        yield from self._check_repeated_files()
+
+    def _check_repeated_files(self) -> Iterator[Finding]:
+        """Yield an error for a split that would have nothing left to score, since other splits have all its files."""
+        if tables.local_files(self.data.test) and self.data.repeats("test", ["train", "validation"]):
+            yield Finding(
+                key="data.test",
+                message=f"{self.data.describe_all_rows('test')} of data.test also occur in the training or the "
+                "validation data, so none is left to score. Give it other rows.",
+            )
+        scores_validation = self.train.eval_every != "never" and not self.planned_folds
+        leaves_copies_out = scores_validation and not self.data.train_on_validation
+        if leaves_copies_out and self.data.repeats("validation", ["train"]):
             yield Finding(
                 key="data.validation",
-                message=f"{self.data.describe_validation_rows()} of data.validation also occur in data.train, "
+                message=f"{self.data.describe_all_rows('validation')} of data.validation also occur in data.train, "
                 "so none is left to score. "
                 "Give it other rows, or leave it out to have the end of the training data held out.",
             )

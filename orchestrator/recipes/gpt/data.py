@@ -10,14 +10,15 @@ import numpy
 from orchestrator.core.errors import TrialError
 from orchestrator.core.values import digest
 from orchestrator.data import copies
-from orchestrator.recipes.gpt import overlap, token_files, tokenizing
+from orchestrator.data.folds import Fold
+from orchestrator.recipes.gpt import folds, overlap, spans, token_files, tokenizing
 from orchestrator.recipes.gpt.config import Config, Data
 from orchestrator.recipes.gpt.token_files import TokenFile
 from orchestrator.recipes.gpt.windows import TokenWindows
 from orchestrator.training import pretrained
 from orchestrator.training.chunks import prepared_folder
 from orchestrator.training.sections.data import FINGERPRINT
-from orchestrator.training.splits import Source
+from orchestrator.training.splits import Source, held_out_fold
 from orchestrator.trial.trial import Trial
 
 
@@ -31,17 +32,102 @@ class Corpus:
     end_of_text: int | None
     train: TokenWindows
     validation: TokenWindows
+    files: dict[str, TokenFile]  # all the tokens that those two are taken from, by split
+
+
+@dataclass
+class TestText:
+    """The tokens of `data.test`, without the documents that occur in the corpus."""
+
+    windows: TokenWindows
+    document_sizes: numpy.ndarray  # in tokens, of those that are left
+    counts: overlap.Counts
 
 
 def load(config: Config, trial: Trial) -> Corpus:
     """Return the trial's corpus, or raise TrialError if it does not suit the model."""
-    sources = {split: Source(config.data, split, trial) for split in ("train", "validation")}
-    folder, key = _tokenized_folder(config.data, sources, trial)
+    data = config.data
+    sources = {split: Source(data, split, trial) for split in ("train", "validation")}
+    folder, key = _tokenized_folder(data, sources, trial)
+    summary: tokenizing.Summary = json.loads((folder / tokenizing.SUMMARY_FILE).read_text())
+    vocabulary = config.model.vocab_size or summary["size"]
+    files = _open_token_files(folder, sources, vocabulary, trial)
+
+    fold = held_out_fold(trial)
+    if fold:
+        train, validation = _hold_out_fold(config, files, key, fold, trial)
+    else:
+        train, validation = _hold_out_validation(config, files, key, sources, trial)
+    if config.train.eval_every != "never":
+        _require_an_example(validation, "validation", trial.folds)
+    return Corpus(
+        key=key,
+        tokenizer=folder / "tokenizer",
+        vocabulary=vocabulary,
+        end_of_text=summary["end_of_text"],
+        train=train,
+        validation=validation,
+        files=files,
+    )
+
+
+def _hold_out_fold(
+    config: Config, files: dict[str, TokenFile], files_key: str, fold: Fold, trial: Trial
+) -> tuple[TokenWindows, TokenWindows]:
+    """Return the examples of the other folds, and those of this one. All folds share one entry of the cache."""
+    key = f"folds-{digest([files_key, fold.folds, _token_types(files)], 32)}"
+    folder = prepared_folder(trial, key, functools.partial(folds.write, files, fold.folds))
+    trained, scored = folds.hold_out(folder, files, fold)
+    train = TokenWindows(trained, config.sequence_length)
+    _require_an_example(train, "train", fold.folds)
+    return train, TokenWindows([scored], config.sequence_length)
+
+
+def _hold_out_validation(
+    config: Config, files: dict[str, TokenFile], files_key: str, sources: dict[str, Source], trial: Trial
+) -> tuple[TokenWindows, TokenWindows]:
+    """Return the training examples, and the validation examples without the documents that occur in those."""
+    data = config.data
+    whole = spans.whole_files(files)
+    division = spans.hold_out_validation(whole, data.validation_fraction)
+    trained = whole if data.train_on_validation else division.trained
+    train = TokenWindows(spans.tokens_of(trained, files), config.sequence_length)
+    _require_an_example(train, "train")
+    [scored] = spans.tokens_of(division.scored, files)
+    if config.train.eval_every != "never" and not data.train_on_validation and len(scored):
+        counts, comparison = _compare(files, division, files_key, trial)
+        if counts["copies"]:
+            trial.warn(_describe_copies(counts, sources, has_validation="validation" in files))
+            scored = overlap.open_kept(files, comparison)
+    return train, TokenWindows([scored], config.sequence_length)
+
+
+def load_test(config: Config, corpus: Corpus, trial: Trial) -> TestText:
+    """Return the text of `data.test`, which is cached apart from the corpus. Raises TrialError if none is left."""
+    source = Source(config.data, "test", trial)
+    key = f"gpt-test-{digest([corpus.key, source.identity], 32)}-{tokenizing.FORMAT}"
+    build = functools.partial(tokenizing.prepare_test, source, config.data, corpus.tokenizer)
+    test_file = _open_token_files(prepared_folder(trial, key, build), {"test": source}, corpus.vocabulary, trial)
+
+    files = corpus.files | test_file
+    division = spans.Division(trained=spans.whole_files(corpus.files), scored=spans.whole_files(test_file))
+    counts, comparison = _compare(files, division, key, trial)
+    tokens = test_file["test"].open()
+    if counts["copies"]:
+        [warning] = copies.describe_test_overlap(counts["copies"], counts["documents"], source.table().name)
+        trial.warn(warning)
+        tokens = overlap.open_kept(files, comparison)
+    windows = TokenWindows([tokens], config.sequence_length)
+    _require_an_example(windows, "test")
+    sizes = numpy.fromfile(comparison / overlap.SIZES_FILE, token_files.END_TYPE)
+    return TestText(windows=windows, document_sizes=sizes, counts=counts)
+
+
+def _open_token_files(folder: Path, sources: dict[str, Source], vocabulary: int, trial: Trial) -> dict[str, TokenFile]:
+    """Return the tokens of a prepared folder's splits. Raises TrialError if the model's vocabulary lacks any."""
     summary: tokenizing.Summary = json.loads((folder / tokenizing.SUMMARY_FILE).read_text())
     for message in summary.get("warnings", ()):
         trial.warn(message)
-
-    vocabulary = config.model.vocab_size or summary["size"]
     highest_id = summary["highest"]
     files: dict[str, TokenFile] = {}
     for split in summary["splits"]:
@@ -59,30 +145,7 @@ def load(config: Config, trial: Trial) -> Corpus:
         raise TrialError(
             f"The data holds the token id {highest_id}, but the vocabulary has {vocabulary}. Raise model.vocab_size."
         )
-    tokens = {split: file.open() for split, file in files.items()}
-    all_stretches = list(tokens.values())
-    if "validation" not in tokens:
-        tokens = _hold_out_end(tokens["train"], config.data.validation_fraction)
-
-    trains_on_all = config.data.train_on_validation
-    train = TokenWindows(all_stretches if trains_on_all else [tokens["train"]], config.sequence_length)
-    validation = TokenWindows([tokens["validation"]], config.sequence_length)
-    _require_an_example(train, "train")
-    if config.train.eval_every != "never":
-        kept_tokens = (
-            None if trains_on_all else _validation_without_copies(files, sources, train.token_count, key, trial)
-        )
-        if kept_tokens is not None:
-            validation = TokenWindows([kept_tokens], config.sequence_length)
-        _require_an_example(validation, "validation")
-    return Corpus(
-        key=key,
-        tokenizer=folder / "tokenizer",
-        vocabulary=vocabulary,
-        end_of_text=summary["end_of_text"],
-        train=train,
-        validation=validation,
-    )
+    return files
 
 
 def prepare(config: Config, trial: Trial) -> None:
@@ -118,52 +181,38 @@ def _given_tokens(source: Source, vocabulary: int, end_of_text: int | None, tria
     return TokenFile(path=path, vocabulary=vocabulary, end_of_text=end_of_text, ends_path=ends_path), highest_id
 
 
-def _validation_without_copies(
-    files: dict[str, TokenFile], sources: dict[str, Source], train_tokens: int, corpus_key: str, trial: Trial
-) -> numpy.ndarray | None:
-    """Return the validation tokens without the documents that occur in training, or None if there are no such.
+def _compare(
+    files: dict[str, TokenFile], division: spans.Division, files_key: str, trial: Trial
+) -> tuple[overlap.Counts, Path]:
+    """Return how many scored documents also occur in training, and the folder that `overlap.compare` has filled."""
+    key = f"scored-{digest([files_key, division, _token_types(files)], 32)}"
+    folder = prepared_folder(trial, key, functools.partial(overlap.compare, files, division))
+    return json.loads((folder / overlap.COUNTS_FILE).read_text()), folder
 
-    Raises TrialError if none would be left.
-    """
-    is_given = "validation" in files
-    if is_given:
-        compare = functools.partial(overlap.compare_splits, files["train"], files["validation"])
-    else:
-        compare = functools.partial(overlap.compare_with_end, files["train"], train_tokens)
-    types = [token_files.token_dtype(file.vocabulary) for file in files.values()]
-    folder = prepared_folder(trial, f"scored-{digest([corpus_key, train_tokens, types], 32)}", compare)
-    counts: overlap.Counts = json.loads((folder / overlap.COUNTS_FILE).read_text())
-    if not counts["copies"]:
-        return None
-    if is_given:
+
+def _token_types(files: dict[str, TokenFile]) -> list[str]:
+    return [token_files.token_dtype(file.vocabulary) for file in files.values()]
+
+
+def _describe_copies(counts: overlap.Counts, sources: dict[str, Source], has_validation: bool) -> str:
+    """Return the warning about validation documents with a copy in training. Raise TrialError if all have one."""
+    if has_validation:
         [warning] = copies.describe_overlap(counts["copies"], counts["documents"], sources["validation"].table().name)
-    else:
-        warning = _describe_held_out_copies(counts, sources["train"].table().name)
-    trial.warn(warning)
-    return token_files.open_tokens(folder / overlap.KEPT_FILE, files["validation" if is_given else "train"].vocabulary)
-
-
-def _describe_held_out_copies(counts: overlap.Counts, table_name: str) -> str:
-    """Return the warning about held-out documents with a copy in training. Raise TrialError if all have one."""
+        return warning
     finding = (
-        f"{counts['copies']:,} of {counts['documents']:,} rows that are held out at the end of {table_name} "
-        "also occur in the part that is trained on"
+        f"{counts['copies']:,} of {counts['documents']:,} rows that are held out at the end of "
+        f"{sources['train'].table().name} also occur in the part that is trained on"
     )
     if counts["copies"] == counts["documents"]:
         raise TrialError(f"{finding}, so none is left to score. Remove the copies, or give data.validation other rows.")
     return f"{finding}. They are left out of the score."
 
 
-def _hold_out_end(tokens: numpy.ndarray, validation_fraction: float) -> dict[str, numpy.ndarray]:
-    """Split tokens into a `train` part, and a `validation` part at their end."""
-    cut = len(tokens) - round(len(tokens) * validation_fraction)
-    return {"train": tokens[:cut], "validation": tokens[cut:]}
-
-
-def _require_an_example(windows: TokenWindows, split: str) -> None:
+def _require_an_example(windows: TokenWindows, split: str, fold_count: int | None = None) -> None:
     """Raise TrialError if a split has too few tokens for even one example."""
     if len(windows) == 0:
+        or_folds = f" or folds, which is {fold_count}" if fold_count else ""
         raise TrialError(
             f"The {split} data has {windows.token_count:,} tokens, but one example needs {windows.length + 1:,}. "
-            "Lower data.sequence_length, or give more text."
+            f"Lower data.sequence_length{or_folds}, or give more text."
         )

@@ -115,6 +115,11 @@ class GptRecipe(TrainingRecipe[Config]):
 
         return prepare
 
+    def tester(self) -> Runner[Config]:
+        from orchestrator.recipes.gpt.tester import score_test_rows
+
+        return score_test_rows
+
     def outline(self, config: Config) -> "Outline":
         from orchestrator.recipes.gpt.outline import outline
 

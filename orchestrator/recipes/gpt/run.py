@@ -23,6 +23,7 @@ from orchestrator.training.layers import Layered
 from orchestrator.training.losses import perplexity, token_losses
 from orchestrator.training.optimizers import Multipliers
 from orchestrator.training.protocols import EvaluationContext
+from orchestrator.training.splits import held_out_fold
 from orchestrator.training.task import LanguageTask
 from orchestrator.training.trainer import train
 from orchestrator.trial.trial import Trial
@@ -39,7 +40,8 @@ class Pretraining(LanguageTask):
         self._vocabulary = trial.cached(self.corpus.tokenizer, lambda: saved.vocabulary_digest(self.corpus.tokenizer))
         self._require_fitting_weights()
         self.examples = self.corpus.train
-        self.fingerprint = digest([self.corpus.key, len(self.corpus.train), config.sequence_length])
+        fold = held_out_fold(trial) or ()
+        self.fingerprint = digest([self.corpus.key, len(self.corpus.train), config.sequence_length, *fold])
         self.mean_tokens = config.sequence_length
         self.context = config.sequence_length
         self.end_of_text = self.corpus.end_of_text
@@ -81,9 +83,7 @@ class Pretraining(LanguageTask):
         return model(batch["input_ids"], for_loss=True)
 
     def evaluate(self, trainer: EvaluationContext) -> dict[str, float]:
-        total_loss, tokens = trainer.predict(self.corpus.validation, token_losses).sum(0).tolist()
-        loss = total_loss / tokens
-        return {"eval/loss": loss, "eval/perplexity": perplexity(loss)}
+        return loss_metrics(trainer.predict(self.corpus.validation, token_losses))
 
     def export(self, weights: dict[str, torch.Tensor], folder: Path) -> None:
         """Write the tokenizer and the model so that transformers loads them as a plain GPT-2."""
@@ -110,6 +110,13 @@ class Pretraining(LanguageTask):
 
     def flops_per_token(self, parameters: int) -> float:
         return self.config.model.flops_per_token(parameters, self.context)
+
+
+def loss_metrics(losses: torch.Tensor) -> dict[str, float]:
+    """Return the loss and the perplexity, given each example's summed loss and its number of labels."""
+    total_loss, tokens = losses.sum(0).tolist()
+    loss = total_loss / tokens
+    return {"eval/loss": loss, "eval/perplexity": perplexity(loss)}
 
 
 def run(config: Config, trial: Trial) -> None:

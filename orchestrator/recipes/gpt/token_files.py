@@ -1,5 +1,6 @@
 """Opens and checks flat files of token ids, whether the user gave them or they were made from text."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,6 +44,11 @@ def has_token_files(source: Source) -> bool:
 def token_dtype(vocabulary: int) -> str:
     """Return the type of the ids in a `.bin` file, which is the smallest that holds the vocabulary."""
     return "uint16" if vocabulary <= 2**16 else "uint32"
+
+
+def largest_vocabulary(files: Iterable[TokenFile]) -> int:
+    """Return the vocabulary whose type holds the tokens of all these files."""
+    return max(file.vocabulary for file in files)
 
 
 def open_tokens(path: str | Path, vocabulary: int) -> numpy.ndarray:

@@ -12,8 +12,9 @@ from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy
 
-from orchestrator.data import streams, tables
-from orchestrator.data.faults import Faults
+from orchestrator.data import shards, streams, tables
+from orchestrator.data.faults import SKIP_ADVICE, TEST_ADVICE, Faults, TableError
+from orchestrator.recipes.gpt.config import Data
 from orchestrator.recipes.gpt.token_files import END_TYPE, has_token_files, token_dtype
 from orchestrator.training import encoders, pretrained, row_counts, splits
 from orchestrator.training.chunks import ChunkRunner
@@ -76,9 +77,32 @@ def prepare(
     if tokenizer_folder is None:
         encoder = _write_character_tokenizer(sources.values(), column, folder / "tokenizer")
     else:
-        encoder = _copy_tokenizer(tokenizer_folder, folder / "tokenizer")
+        shutil.copytree(tokenizer_folder, folder / "tokenizer")
+        encoder = _open_encoder(tokenizer_folder)
+    _write_splits(sources, column, skip_invalid, encoder, runner, folder)
 
-    faults = Faults(skip_invalid)
+
+def prepare_test(source: Source, data: Data, tokenizer_folder: Path, runner: ChunkRunner, folder: Path) -> None:
+    """Fill a folder as `prepare` does, but with the split `test` alone, and by the tokenizer that training has used."""
+    if data.tokenizer == "char":
+        alphabet = sorted(json.loads((tokenizer_folder / "tokenizer.json").read_bytes())["model"]["vocab"])
+        unknown = sorted(_characters([source], data.text).difference(alphabet))
+        if unknown:
+            raise TableError(
+                f"{source.table().name} has characters that the training and validation data lack, so the tokenizer "
+                f"`char` has no token for them: {shards.some(map(repr, unknown))}. Take them out of data.test."
+            )
+        encoder = _character_encoder(alphabet)
+    else:
+        encoder = _open_encoder(tokenizer_folder)
+    _write_splits({"test": source}, data.text, data.skip_invalid, encoder, runner, folder)
+
+
+def _write_splits(
+    sources: dict[str, Source], column: str, skip_invalid: bool, encoder: _Encoder, runner: ChunkRunner, folder: Path
+) -> None:
+    """Write the two files of each split that is text, and the summary."""
+    faults = Faults(skip_invalid, TEST_ADVICE if "test" in sources else SKIP_ADVICE)
     highest_id = 0
     for split, source in sources.items():
         if not has_token_files(source):
@@ -149,10 +173,9 @@ def _write_tokens(encoded_chunks: Iterable[_Encoded], folder: Path, split: str) 
     return highest_id
 
 
-def _copy_tokenizer(source_folder: Path, target_folder: Path) -> _Encoder:
-    """Copy a saved tokenizer, and return its encoder."""
-    shutil.copytree(source_folder, target_folder)
-    tokenizer = pretrained.open_tokenizer(source_folder)
+def _open_encoder(tokenizer_folder: Path) -> _Encoder:
+    """Return the encoder of a saved tokenizer."""
+    tokenizer = pretrained.open_tokenizer(tokenizer_folder)
     encode = encoders.for_tokenizer(tokenizer)
     return _Encoder(encode=encode, vocabulary=len(tokenizer), end_of_text=tokenizer.eos_token_id)
 
@@ -164,18 +187,26 @@ def _write_character_tokenizer(sources: Iterable[Source], column: str, folder: P
     """
     from tokenizers import Tokenizer, decoders, models
 
-    characters: set[str] = set()
-    for source in sources:  # unusable rows are reported when the text is read again
-        for piece in _pieces(_tables_and_text_files(source), column, Faults()):
-            characters.update(piece.text)
-    alphabet = sorted(characters)
-
+    alphabet = sorted(_characters(sources, column))
     ids = {character: index for index, character in enumerate(alphabet)}
     tokenizer = Tokenizer(models.BPE(vocab=ids, merges=[]))
     tokenizer.decoder = decoders.Fuse()
     folder.mkdir()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    return _character_encoder(alphabet)
+
+
+def _characters(sources: Iterable[Source], column: str) -> set[str]:
+    """Return the characters that occur in these splits."""
+    characters: set[str] = set()
+    for source in sources:  # unusable rows are reported when the text is read again
+        for piece in _pieces(_tables_and_text_files(source), column, Faults()):
+            characters.update(piece.text)
+    return characters
+
+
+def _character_encoder(alphabet: list[str]) -> _Encoder:
     return _Encoder(encode=encoders.for_alphabet(alphabet), vocabulary=len(alphabet), end_of_text=None)
 
 

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from orchestrator.core.errors import TrialError
-from orchestrator.training import starting_point
+from orchestrator.training import optimizers, starting_point
 from orchestrator.training.checkpoints import custom_optimizer, files
 from orchestrator.training.checkpoints.random_state import restore_random_state
 from orchestrator.training.sections.train import Load
@@ -38,20 +38,29 @@ def load_starting_checkpoint(state: TrainingState) -> Path | None:
             state.trial.warn(f"{options.path} holds no complete checkpoint, so training starts fresh.")
     elif starting_point.is_checkpoint(folder):
         _load_checkpoint(state, folder, options)
-    else:
-        _load_exported_weights(state, folder, options)
-    return folder
-
-
-def _load_exported_weights(state: TrainingState, folder: Path, options: Load) -> None:
-    """Copy weights that a task has exported into this worker's part of the model."""
-    from torch.distributed.tensor import DTensor, distribute_tensor
-
-    if options.optimizer or options.trainer:
+    elif options.optimizer or options.trainer:
         raise TrialError(
             f"{folder} holds only weights, but train.load asks for the optimizer's or the trainer's state."
         )
-    weights = state.task.read_export(folder)
+    else:
+        _copy_weights(state, state.task.read_export(folder), folder)
+    return folder
+
+
+def load_own_weights(state: TrainingState, folder: Path) -> None:
+    """Give the model the weights that it was evaluated with, from a checkpoint or an export of this very trial."""
+    if not starting_point.is_checkpoint(folder):
+        _copy_weights(state, state.task.read_own_export(folder), folder)
+        return
+    has_evaluation_weights = hasattr(state.optimizer, "eval")  # as a schedule-free one, which needs its state for them
+    _load_checkpoint(state, folder, Load(optimizer=has_evaluation_weights, trainer=False))
+    optimizers.set_mode(state.optimizer, training=False)
+
+
+def _copy_weights(state: TrainingState, weights: dict[str, torch.Tensor], folder: Path) -> None:
+    """Copy the weights that a task has exported to a folder into this worker's part of the model."""
+    from torch.distributed.tensor import DTensor, distribute_tensor
+
     model_tensors = _tensors_to_load(state, {name: weight.shape for name, weight in weights.items()}, folder)
     for name, tensor in model_tensors.items():
         weight = weights[name]

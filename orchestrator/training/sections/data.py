@@ -7,20 +7,22 @@ from orchestrator.core.config import Section, Text, key
 # The version that goes into the fingerprint of a trial's data. Checkpoints hold that fingerprint, so this must stay
 # as it is when only the format of prepared data changes.
 FINGERPRINT = 1
+SPLITS = ("train", "validation", "test")
 
 
 class Data(Section):
-    """The keys that say where the training and validation data come from."""
+    """The keys that say where the training, validation and test data come from."""
 
-    path: Text | None = key(
-        None, "A hub data set or a folder. `train` and `validation` then name splits or files in it."
-    )
+    path: Text | None = key(None, "A hub data set or a folder. The next three then name splits or files in it.")
     revision: Text = key("main", "A branch, tag or commit of a hub data set. It is pinned at a sweep's first run.")
     train: Text | list[Text] | None = key(
         None, "A file, a folder, a glob or a list of them, local or `s3://`. With `path`, by default the split `train`."
     )
     validation: Text | list[Text] | None = key(
         None, "Likewise. With `path`, by default the split `validation`, where it exists."
+    )
+    test: Text | list[Text] | None = key(
+        None, "Likewise, but never by default. Rows that neither train nor select, on which the winner is scored."
     )
     skip_invalid: bool = key(False, "Leave unusable rows out, and warn of how many. By default they are an error.")
     validation_fraction: float = key(0.1, "The share held out when there is no validation data.", gt=0, lt=1)

@@ -14,7 +14,7 @@ from orchestrator.recipes.chat import token_rows
 from orchestrator.recipes.chat.stop_token import TokenSwap
 from orchestrator.spec.loading import load
 from tests.recipes.chat.conftest import TEMPLATE, make_tokenizer
-from tests.support.local import run_trial
+from tests.support.local import run_trial, score_test
 
 TRAIN = [(f"{thing} {number}?", "red") for thing in ("cat", "dog", "sky") for number in range(4)]
 VALIDATION = [("the cat?", "red"), ("a dog?", "green")]
@@ -121,6 +121,9 @@ def test_an_export_has_its_score_wherever_it_is_loaded(tmp_path, qa, base, keys)
         again = run_trial(tmp_path, qa, {key: str(trained.weights), "train.duration": 0, "seed": 1})
         assert again.metrics["eval/loss"] == score
         assert plain_loss(load_export(again.weights), again.weights) == score
+
+    as_test = {"data.test": qa["data"]["validation"], "data.validation": None}
+    assert score_test(tmp_path, qa, trained.weights, keys | as_test).metrics["loss"] == score
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8", "int4"])

@@ -5,11 +5,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from orchestrator.core.errors import TrialError
+from orchestrator.core.errors import SpecError, TrialError
 from orchestrator.recipes.chat import judge, rubrics
 from orchestrator.recipes.chat.sections import Judge
 from orchestrator.trial.worker_cache import WorkerCache
-from tests.support.local import run_trial
+from tests.support.local import run_trial, score_test
 
 KEY = "sk-never-to-be-seen"
 REFUSALS = {
@@ -92,6 +92,20 @@ def test_failed_calls_are_counted_and_left_out(tmp_path, judged, server):
     server.script = ["SCORE: 9", 500, "nonsense", "SCORE: 2", "SCORE: 8"]
     metrics = run_trial(tmp_path, judged, {"evaluation.judge.template": "mt-bench"}).metrics
     assert [metrics[f"eval/judge{x}"] for x in ("", "_failed", "/a", "/b")] == [6.5, 2, 5, 8]
+
+
+def test_the_judge_grades_the_test_rows_on_its_own_scale(tmp_path, judged, server, table):
+    rows = [("instruction", "output", "category"), *((f"new {at}", "red", "ab"[at // 10]) for at in range(12))]
+    keys = {"data.test": table(rows, "test.csv"), "evaluation.judge.template": "mt-bench"}
+    server.script = ["SCORE: 9"]
+    trained = run_trial(tmp_path, judged, {"train.eval_every": "never"})
+    found = score_test(tmp_path, judged, trained.weights, {**keys, "train.eval_every": "never"})
+    assert (found.metrics["judge"], found.metrics["judge/b"], found.metrics["judge_failed"]) == (9, 9, 0)
+    low, high = found.intervals["judge"]
+    assert 1 < low < 8.5 and 9 < high <= 10  # equal grades do not make twelve rows certain
+    assert set(found.intervals) == {"loss", "perplexity", "judge", "judge/a"}
+    with pytest.raises(SpecError, match=r"There are 12 test examples, but evaluation.judge.max_rows is 7"):
+        run_trial(tmp_path, judged, {**keys, "evaluation.judge.max_rows": 7})
 
 
 def test_the_evaluation_fails_if_all_calls_do(tmp_path, judged, server):
