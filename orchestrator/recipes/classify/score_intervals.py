@@ -49,7 +49,9 @@ def _f1_intervals(results: Results, rows: GroupedRows, trained_classes: Sequence
         every_row = numpy.arange(len(results.labels))
         hits = every_row[results.labels == results.predicted]
         cells = [(hits, results.labels[hits]), (every_row, results.labels), (every_row, results.predicted)]
-    true_positives, support, predicted = (rows.class_counts(*cell, class_count) for cell in cells)
+    true_positives, support, predicted = (
+        rows.class_counts(counted, classes, class_count) for counted, classes in cells
+    )
 
     is_in_use = (support + predicted).any(0)
     is_in_use[list(trained_classes)] = True
