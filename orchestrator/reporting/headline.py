@@ -64,7 +64,7 @@ def headline(analysis: Analysis) -> Headline:
         worth = f"That is the score that selected it, so it may flatter. {_way_to_an_estimate(analysis)}".rstrip()
     label = f"Best for {block}" if block else "Best"
     name = f"{winner.trial.id} (stale)" if winner.is_stale else winner.trial.id
-    keys = [key for key in winner.trial.params if key not in analysis.block_values]
+    keys = analysis.varied_keys if block else None
     title = f"{label}: {name} with {scores}  {settings_text(outcome, winner, keys)}".rstrip()
     details = [worth, *_standing_among_rivals(analysis, answer)]
     return Headline(title=title, details=details)

@@ -53,7 +53,9 @@ def paper_tables(outcome: SweepOutcome, columns: Sequence[str], max_rows: int | 
     shown = rows[:max_rows]
     grid = outcome.replicates.grid
     fixed_keys = [key for row in shown if row.cell for key in row.cell.cell.fixed]
-    keys = list(dict.fromkeys([*grid.blocks, *fixed_keys, *analysis.varied_keys]))
+    # A variant's name stands for the values that it fixes.
+    tuned_keys = [key for key in analysis.varied_keys if any(axis.varies for axis in analysis.axes(key))]
+    keys = list(dict.fromkeys([*grid.blocks, *fixed_keys, *tuned_keys]))
 
     columns_by_name = [(key.removeprefix("params."), [_param_text(row, key) for row in shown]) for key in keys]
     columns_by_name += [(metric, [_metric_text(row, metric) for row in shown]) for metric in metrics]

@@ -143,6 +143,7 @@ def cells(analysis: Analysis, max_rows: int) -> Table | None:
     outcome = analysis.outcome
     shown = analysis.cells[:max_rows]
     keys = list(dict.fromkeys(key for cell in shown for key in cell.fixed if key not in analysis.block_values))
+    same_in_block = params_of(analysis.leader).keys() - analysis.varied_keys if analysis.block_values else set()
     rows = []
     for cell in shown:
         best = best_member(cell.best)
@@ -153,7 +154,7 @@ def cells(analysis: Analysis, max_rows: int) -> Table | None:
                 _gap_to_leader(analysis, cell.best),
                 str(len(cell.configurations)),
                 best.trial.id,
-                settings_text(outcome, best, cell.tuned) if losses_of(cell.best) else "-",
+                settings_text(outcome, best, cell.tuned.keys() - same_in_block) if losses_of(cell.best) else "-",
             ]
         )
     header = [*keys, *outcome.metrics, "behind", "tried", "trial", "best settings"]
