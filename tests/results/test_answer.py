@@ -62,6 +62,14 @@ def test_the_estimate_leaves_out_the_luck_that_chose_the_winner(tmp_path, sign):
     assert low < 2 * sign < high
 
 
+@pytest.mark.parametrize(("repeats", "winner"), [([2.5, 0.5], 1), ([9, 9.1], 2)])
+def test_a_configuration_outside_the_top_wins_only_by_more_than_the_noise(tmp_path, repeats, winner):
+    losses = {1: [0, *repeats], 2: [0.1]}
+    spec = {"space": {"params.x": [1, 2]}, "seeds": {"count": 3, "top": 1}, "checkpoints.keep": 1}
+    best = run(tmp_path, lambda params: losses[params["x"]][params["seed"]], spec).trials[0]
+    assert best["params"] == {"params.x": winner} and best["checkpoint"]
+
+
 def test_each_replicate_is_scored_on_the_choice_of_the_others():
     contenders = {"late": {0: 5, 1: 1, 2: 0, 3: 2}, "early": {0: 0, 1: 9, 2: 9, 3: 9}}
     assert held_out(contenders, first_has_chosen=True).losses == {1: 9, 2: 0, 3: 2}

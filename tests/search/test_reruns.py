@@ -71,7 +71,7 @@ def test_seeds_rank_by_the_mean(tmp_path):
     assert [(x["params"]["params.x"], len(x["trials"]), x["mean"]) for x in top.groups] == [
         (2, 3, 3),
         (1, 3, 6),
-        (3, 1, 5),  # one seed is not held against a finalist's mean
+        (3, 1, 5),  # its one seed is ahead of that finalist's mean by less than the noise
         (4, 1, 7),
     ]
     assert top.groups[0]["interval"] == pytest.approx([3 - 2.4841, 3 + 2.4841], abs=1e-4)

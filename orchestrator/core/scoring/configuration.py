@@ -18,8 +18,7 @@ class ScoredConfiguration:
     is_complete: bool  # every replicate has run to its end
     reach: float  # how far the shortest of the trials in `counted` came
     identical: int = 0  # how many members are not counted, since they have the same curve as one that is
-    # Finalists have beaten it on the replicates that it has, and its mean of fewer cannot be held against theirs.
-    is_also_ran: bool = False
+    handicap: float = 0.0  # is added to its first loss where it is ranked among finalists that have more repeats
 
     @property
     def samples(self) -> list[Losses]:
@@ -43,14 +42,15 @@ class ScoredConfiguration:
         return tuple(statistics.fmean(column) for column in columns) or None
 
     @property
-    def sort_key(self) -> tuple[int, bool, bool, float, float, Losses]:
+    def sort_key(self) -> tuple[int, bool, float, float, float, Losses]:
         """A key that sorts the best configuration first, by these in turn.
 
-        They are its tier, its divergence, its place among the finalists, its distance from the constraints, its reach
-        and its mean loss. A finalist that lacks some replicates is ranked by the mean of those that it has.
+        They are its tier, its divergence, its distance from the constraints, its reach and its mean loss. One that
+        lacks some replicates is ranked by the mean of those that it has.
         """
         tier, violation, _, best_losses = self.members[0].sort_key
-        return tier, self.has_diverged, self.is_also_ran, violation, -self.reach, self.mean or best_losses
+        losses = self.mean or best_losses
+        return tier, self.has_diverged, violation, -self.reach, losses[0] + self.handicap, losses
 
 
 def score_configuration(

@@ -4,12 +4,17 @@ They are chosen by their first replicate alone. So the repeats cannot change the
 """
 
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 
 from orchestrator.core.replicates import Replicates
+from orchestrator.core.scoring.configuration import ScoredConfiguration
+from orchestrator.core.scoring.pairs import replicate_losses
 from orchestrator.core.scoring.race import Results, race
 from orchestrator.core.scoring.standing import ScoredTrial
 from orchestrator.core.trial_record import UNFINISHED
+
+GREATEST_LUCK = 2.5  # in standard deviations. The best of a hundred draws has about so much
 
 
 def replicates_owed(
@@ -37,6 +42,22 @@ def replicates_owed(
             cell_winner = max(contenders, key=lambda group: owed.get(group, 1))
             owed[cell_winner] = max(counts)
     return owed
+
+
+def handicap_of_also_rans(finalists: Sequence[ScoredConfiguration], replicates: Replicates) -> float:
+    """Return by how much a configuration without repeats must be ahead of a finalist's mean to rank before it.
+
+    The best of many single scores has luck in it that the finalists' means have lost, and their repeats show how much.
+    A race, and the choice of each cell's winner for a comparison with the baseline, are final.
+    """
+    if replicates.races or replicates.grid.baseline:
+        return math.inf
+    variances = []
+    for finalist in finalists:
+        repeats = [loss for position, loss in replicate_losses(finalist, replicates).items() if position]
+        if len(repeats) > 1:
+            variances.append(statistics.variance(repeats))
+    return GREATEST_LUCK * math.sqrt(statistics.fmean(variances)) if variances else 0.0
 
 
 def _results(members: Sequence[ScoredTrial], replicates: Replicates) -> Results:

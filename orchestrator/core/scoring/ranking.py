@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from orchestrator.core.replicates import NO_REPLICATES, Replicates
 from orchestrator.core.scoring.blocks import MethodStanding, method_standings
 from orchestrator.core.scoring.configuration import ScoredConfiguration, score_configuration
-from orchestrator.core.scoring.finalists import replicates_owed
+from orchestrator.core.scoring.finalists import handicap_of_also_rans, replicates_owed
 from orchestrator.core.scoring.objective import Losses, Objective
 from orchestrator.core.scoring.standing import FULL_RUN, ScoredTrial, score_trial
 from orchestrator.core.scoring.state import awaits_choice_of_series
@@ -152,13 +152,16 @@ def _choose_finalists(
     return replicates_owed(_rank_within_block(firsts, objectives, NO_REPLICATES).order, members, replicates)
 
 
-def _mark_finalists(groups: Iterable[ScoredConfiguration], owed: dict[str, int], replicates: Replicates) -> None:
-    """Mark the configurations that will not have as many replicates as the finalists, and those that have their due."""
+def _mark_finalists(groups: Sequence[ScoredConfiguration], owed: dict[str, int], replicates: Replicates) -> None:
+    """Handicap the configurations that get fewer replicates than the finalists, and mark a race's complete ones."""
     most = max(owed.values(), default=1)
+    finalists = [group for group in groups if group.members[0].trial.group in owed]
+    handicap = handicap_of_also_rans(finalists, replicates)
     for group in groups:
         due = owed.get(group.members[0].trial.group, 1)
         runs = len(group.counted) + group.identical
-        group.is_also_ran = max(due, runs) < most
+        if max(due, runs) < most:
+            group.handicap = handicap
         if replicates.races and due > 1:
             group.is_complete = runs >= due
 
