@@ -11,6 +11,7 @@ from orchestrator.core.records import Log
 from orchestrator.spec.loading import load
 from tests.support import samples
 from tests.support.local import run_trial, score_test
+from tests.support.piped import run_sweep
 
 HEADERS = {"gpt": ("text", "label"), "classify": ("text", "label"), "chat": ("instruction", "output")}
 DISTINCT = list(dict(samples.labelled_rows(400)).items())
@@ -177,3 +178,20 @@ def test_a_split_on_the_hub_that_trains_or_selects_is_refused(tmp_path, name):
     spec["data"] = {"path": "some/set", "test": name}
     with pytest.raises(SpecError, match="data.test has .*, which is also data"):
         planned(spec)
+
+
+@pytest.mark.slow
+def test_a_finished_sweep_with_folds_is_tested_and_tested_again_without_training(tmp_path):
+    def run(**tables):
+        keys = {"folds": 2, "space": {"optimizer.weight_decay": [0, 5]}}
+        results = run_sweep(tmp_path, spec_of(tmp_path, "gpt", **tables) | keys)
+        return results, {record.id: record.reports for record in results.outcome.history.trials.values()}
+
+    untested, reports = run()
+    estimates = set()
+    for rows in (UNSEEN, OTHER):
+        tested, reports_now = run(test=rows)
+        assert (tested.best, reports_now) == (untested.best, reports)
+        assert tested.answer["estimate"]["from"] == "test"
+        estimates.add(tested.answer["estimate"]["value"])
+    assert (len(reports), len(estimates)) == (4, 2)

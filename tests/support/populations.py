@@ -102,3 +102,31 @@ def coverage(population, groups, repeats):
             held[name] += low <= population.truth[name] <= high
             widths.setdefault(name, []).append(high - low)
     return {name: (held[name] / repeats, float(numpy.median(widths[name]))) for name in widths}
+
+
+def main():
+    """Print the coverage that docs/data.md reports. It takes about six minutes."""
+    intervals.DRAWS = 500
+    populations = {
+        "2 classes": single_label(2, 0.99),
+        "6 classes": single_label(6, 0.9),
+        "6 classes, with copies": single_label(6, 0.9, copies=True),
+        "20 classes": single_label(20, 0.97),
+        "40 classes": single_label(40, 0.6, confidence=3),
+        "120 classes": single_label(120, 0.5, confidence=3, skew=0.3),
+        "easy sets of labels": multi_label(8, 2.5),
+        "hard sets of labels": multi_label(8, 1),
+        "normal errors": regression(0.5, is_skewed=False),
+        "long-tailed errors": regression(0.3, is_skewed=True),
+        "conversations": LanguageModel(0.3),
+        "very uneven conversations": LanguageModel(0.7),
+        "low scores": Grades(),
+    }
+    for name, population in populations.items():
+        for groups in (10, 30, 100, 500):
+            lowest = min(held for held, _ in coverage(population, groups, repeats=1000).values())
+            print(f"{name}, {groups} groups: {lowest:.1%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -55,7 +55,7 @@ def _has_copies(files: SplitFiles, data_keys_json: str) -> bool:
         return False
     if "validation" in readings:
         try:
-            return bool(splits.split(readings, data).trained_turns.any())
+            return any(turns.any() for turns in splits.split(readings, data).trained_turns.values())
         except TrialError:  # nothing is left to score
             return True
     train = readings["train"]
