@@ -66,6 +66,8 @@ def headline(analysis: Analysis) -> Headline:
     name = f"{winner.trial.id} (stale)" if winner.is_stale else winner.trial.id
     keys = analysis.varied_keys if block else None
     title = f"{label}: {name} with {scores}  {settings_text(outcome, winner, keys)}".rstrip()
+    if answer.estimate and answer.estimate.source == "test" and outcome.replicates.folds:
+        worth += " Those weights trained without one fold, and `sweep export --refit` trains on all."
     details = [worth, *_standing_among_rivals(analysis, answer)]
     return Headline(title=title, details=details)
 
