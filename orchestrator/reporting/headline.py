@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from orchestrator.analysis.answer import Answer, Estimate, answer_of, metric_on_test_rows
-from orchestrator.analysis.sweep_analysis import Analysis, best_member, params_of
+from orchestrator.analysis.sweep_analysis import Analysis, best_member
 from orchestrator.core.evaluation import TEST
 from orchestrator.core.formatting import format_count, format_params
 from orchestrator.core.scoring.curve import LearningCurve
@@ -176,7 +176,10 @@ def _standing_among_rivals(analysis: Analysis, answer: Answer) -> Iterator[str]:
     elif len(outcome.objectives) > 1:
         return
     elif analysis.tied:
-        names = [format_params(analysis.untied(params_of(rival))) for rival in analysis.tied[: MAX_TIES_NAMED + 1]]
+        names = [
+            settings_text(outcome, best_member(rival), analysis.varied_keys)
+            for rival in analysis.tied[: MAX_TIES_NAMED + 1]
+        ]
         others = format_count(len(analysis.tied), "other")
         yield f"It is tied with {others}, which it cannot be told apart from at 95% confidence: {_some(names)}."
     elif analysis.equals:

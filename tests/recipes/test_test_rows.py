@@ -5,13 +5,14 @@ import shutil
 
 import pytest
 
+import orchestrator
 from orchestrator.core.errors import SpecError, TrialError
 from orchestrator.core.evaluation import TEST
 from orchestrator.core.records import Log
 from orchestrator.spec.loading import load
 from tests.support import samples
 from tests.support.local import run_trial, score_test
-from tests.support.piped import run_sweep
+from tests.support.piped import run_chain, run_sweep
 
 HEADERS = {"gpt": ("text", "label"), "classify": ("text", "label"), "chat": ("instruction", "output")}
 DISTINCT = list(dict(samples.labelled_rows(400)).items())
@@ -195,3 +196,22 @@ def test_a_finished_sweep_with_folds_is_tested_and_tested_again_without_training
         assert tested.answer["estimate"]["from"] == "test"
         estimates.add(tested.answer["estimate"]["value"])
     assert (len(reports), len(estimates)) == (4, 2)
+
+
+def test_other_test_rows_change_no_choice_of_a_sampler_a_scheduler_retention_or_a_chain(tmp_path):
+    def choices(name, rows):
+        """Run a search, and a second sweep that takes its winner, into an empty store."""
+        base = spec_of(tmp_path, "gpt", test=rows) | {"store": str(tmp_path / name), "tracking": False}
+        search = {"space": {"optimizer.lr": {"loguniform": [1e-4, 1e-1]}}, "search": {"trials": 12}}
+        search |= {"scheduler": "asha", "checkpoints.keep": 1, "limits.concurrency": 1}
+        second = {"name": "second", "needs": {"first": base | search}, "optimizer.lr": "${best:first,optimizer.lr}"}
+        run_chain(tmp_path, base | second | {"seed": 1})
+        sweeps = [orchestrator.results(folder) for folder in sorted((tmp_path / name).glob("*second*"))]
+        trials = [trial for results in sweeps for trial in results.trials]
+        made = [(trial["id"], trial["state"], trial["score"], bool(trial["checkpoint"])) for trial in trials]
+        return made, [results.answer["estimate"]["value"] for results in sweeps]
+
+    made, estimates = choices("one", UNSEEN)
+    made_with_other_rows, other_estimates = choices("other", [(text[::-1], label) for text, label in OTHER])
+    assert made == made_with_other_rows and len(made) == 13
+    assert all(one != other for one, other in zip(estimates, other_estimates, strict=True))
