@@ -204,7 +204,11 @@ def test_other_test_rows_change_no_choice_of_a_sampler_a_scheduler_retention_or_
         base = spec_of(tmp_path, "gpt", test=rows) | {"store": str(tmp_path / name), "tracking": False}
         search = {"space": {"optimizer.lr": {"loguniform": [1e-4, 1e-1]}}, "search": {"trials": 12}}
         search |= {"scheduler": "asha", "checkpoints.keep": 1, "limits.concurrency": 1}
-        second = {"name": "second", "needs": {"first": base | search}, "optimizer.lr": "${best:first,optimizer.lr}"}
+        second = {
+            "name": "second",
+            "needs": {"first": base | search},
+            "optimizer": {"lr": "${best:first,optimizer.lr}"},
+        }
         run_chain(tmp_path, base | second | {"seed": 1})
         sweeps = [orchestrator.results(folder) for folder in sorted((tmp_path / name).glob("*second*"))]
         trials = [trial for results in sweeps for trial in results.trials]
