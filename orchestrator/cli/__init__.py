@@ -5,7 +5,7 @@ import os
 import sys
 
 # Importing these modules registers their commands.
-from orchestrator.cli import browse, machines, manage, results, run, specs, trackers  # noqa: F401
+from orchestrator.cli import browse, export, machines, manage, results, run, specs, trackers  # noqa: F401
 from orchestrator.cli.common import app
 from orchestrator.cli.console import redacted_console
 from orchestrator.core.errors import SpecError, SweepError
