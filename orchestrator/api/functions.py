@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from orchestrator.api.plan_object import Plan
 from orchestrator.api.results_object import Results
+from orchestrator.api.running import run_to_end
 from orchestrator.chains.chain import Chain
 from orchestrator.commands import lookup
 from orchestrator.core.errors import SweepError
-from orchestrator.planning.plan import SweepPlan
 from orchestrator.spec.merging import Overrides, Source
 
 if TYPE_CHECKING:
@@ -35,15 +35,7 @@ def plan(spec: Source, overrides: Overrides = ()) -> Plan:
         settings = stage.spec.settings
         has_custom_sampler = settings.search.kind is None
         if settings.tune.callbacks or has_custom_sampler:  # check that the classes which these name can be used
-            from orchestrator.cluster import launch
-
-            launch.check_plugins(stage.spec)
-    needed_plans = []
-    for stage in chain.stages[:-1]:
-        # Later sweeps take values from the winner, so a sweep that ended without one does not count as finished.
-        is_finished = bool(stage.results.best) and not stage.unfinished and not stage.results.stale
-        needed_plans.append(SweepPlan(stage.spec, finished=is_finished))
-    return Plan(SweepPlan(last_spec, needed_plans))
+            return Results(run_to_end(Chain(spec, overrides), address, progress, refresh, accept_changes))
 
 
 def run(

@@ -136,18 +136,46 @@ class Results(JsonDocument):
 
         return page.write(self.outcome, Path(to))
 
-    def export(self, to: str | Path, trial: str | None = None, *, weights: bool = True) -> Path:
-        """Write a trial's weights, spec and provenance into a new folder, as `sweep export` does, and return that.
+    def export(
+        self,
+        to: str | Path | None = None,
+        trial: str | None = None,
+        *,
+        weights: bool = True,
+        register: str | None = None,
+        refit: bool = False,
+        address: str | None = None,
+    ) -> Path | str:
+        """Export a trial's weights, spec and provenance, as `sweep export` does. Its notes become Python warnings.
 
-        By default the trial is the winner, and otherwise `trial` is the start of its id. With `weights=False` only the
-        spec and the provenance are written. The export's notes become Python warnings.
+        Args:
+            to: A new or empty folder.
+            trial: The start of a trial's id. By default the winner is exported.
+            weights: If false, only the spec and the provenance are written.
+            register: A name in MLflow's model registry, under which the weights become a version.
+            refit: Train the trial's settings again on training and validation rows together, and export those weights.
+            address: The Ray cluster for a refit, as for `run`.
+
+        Returns:
+            The folder, or with `register` the version's URI, `models:/NAME/VERSION`.
         """
-        from orchestrator.reporting.export import Export
+        from orchestrator.api.exporting import ExportOptions, export_trial
+        from orchestrator.commands import lookup
 
-        export = Export(self.outcome, Path(to), trial)
-        export.write(export.stored_weights() if weights else None)
+        outcome = self.outcome
+        options = ExportOptions(
+            to=to, trial=trial, register=register, refit=refit, no_weights=not weights, address=address
+        )
+        export, version, test_score = export_trial(
+            outcome, options, tracking=lambda: lookup.tracking_of(outcome, outcome.store.address), say=lambda _: None
+        )
+        for text in test_score:
+            print(text)
         for note in export.notes:
             python_warnings.warn(note, stacklevel=2)
+        if version:
+            return version.uri
+        assert export.folder
         return export.folder
 
     def _repr_html_(self) -> str:

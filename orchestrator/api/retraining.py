@@ -1,9 +1,10 @@
-"""Trains a stored trial again, for `sweep export --retrain`."""
+"""Trains a stored trial again, for `sweep export --retrain` and `--refit`."""
 
 import contextlib
 from collections.abc import Iterator
 
-from orchestrator.api.functions import run
+from orchestrator.api.running import run_to_end
+from orchestrator.chains.chain import Chain
 from orchestrator.core.records import Pin
 from orchestrator.outcomes.weights import Weights
 from orchestrator.reporting.export import Export
@@ -20,7 +21,7 @@ def retrained_weights(export: Export, address: str | None = None) -> Iterator[We
     from it. `address` is that of the Ray cluster, as for `run`.
     """
     sweep_store = export.outcome.store
-    folder = f"{sweep_store.name}/retraining/{export.record.id}"
+    folder = f"{sweep_store.name}/retraining/{export.scratch_name}"
     scratch_store = SweepStore(sweep_store.files.address(folder), "retraining")
     spec = export.retraining_spec(scratch_store)
     # A pin fixes a model or dataset of the Hugging Face Hub at one commit. With the sweep's pins, the retraining loads
@@ -30,5 +31,5 @@ def retrained_weights(export: Export, address: str | None = None) -> Iterator[We
         for name, commit in missing_pins:
             journal.emit(Pin(name=name, of="", commit=commit))  # the history keeps no repository name for `of`
         journal.flush()
-    yield export.retrained_weights(run(spec, address=address).outcome)
+    yield export.retrained_weights(run_to_end(Chain(spec, ()), address))
     sweep_store.files.delete(folder)

@@ -10,6 +10,7 @@ effect before some step, so trials that differ in it can still share the steps b
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from orchestrator.core.assignment import InputFile
@@ -19,6 +20,7 @@ from orchestrator.core.recipe_config import RecipeConfig
 from orchestrator.core.trajectory import Trajectory
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.recipes.memory_model import MemoryModel
+from orchestrator.recipes.serving import ServedModel
 from orchestrator.recipes.size_model import SizeModel
 from orchestrator.training.footprint import Footprint
 
@@ -111,6 +113,8 @@ class Recipe(Generic[Config]):
     splits_folds: ClassVar[bool] = False
     # The recipe defines `dry_run`.
     has_dry_run: ClassVar[bool] = False
+    # The recipe defines `served_model`, so its winner becomes a model in MLflow.
+    serves_model: ClassVar[bool] = False
 
     # A log that holds this metric shows that training has reached the log's step.
     step_metric: ClassVar[str | None] = None
@@ -249,6 +253,13 @@ class Recipe(Generic[Config]):
             varied: The keys of the sweep's axes.
         """
         return Trajectory()
+
+    def served_model(self, record: TrialRecord, weights: Path) -> ServedModel | None:
+        """Return how a trial's weights make predictions, or None if that folder holds no model.
+
+        This needs `serves_model` set. The tracker's process calls it, so it must not import torch or load the weights.
+        """
+        return None
 
     def dry_run(self, config: Config, workers: int, accelerator: str, device_bytes: float) -> Footprint:
         """Measure a worker's peak memory on fake tensors, without a device or data. This needs `has_dry_run` set."""

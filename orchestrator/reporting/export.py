@@ -11,7 +11,8 @@ from typing import Any
 
 from orchestrator.core.errors import SpecError, SweepError
 from orchestrator.core.formatting import printable
-from orchestrator.core.scoring.standing import score_trial
+from orchestrator.core.scoring.ranking import Ranking
+from orchestrator.core.scoring.standing import Tier, score_trial
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
@@ -39,17 +40,20 @@ class Export:
     calling `retrained_weights`, and hand them to `write`.
 
     Attributes:
+        folder: Where it is written, or None if the weights are only to be registered.
         record: The trial.
         report: The report that gave its score.
         spec: The spec that runs it again.
         notes: What the user should be told. The methods add to these.
     """
 
-    def __init__(self, outcome: SweepOutcome, folder: Path, trial: str | None = None) -> None:
+    def __init__(self, outcome: SweepOutcome, folder: Path | None, trial: str | None = None) -> None:
         self.outcome = outcome
-        self.folder = Path(os.path.abspath(folder.expanduser()))
+        self.folder = None if folder is None else Path(os.path.abspath(folder.expanduser()))
         self.notes: list[str] = []
         self.record = _find_winner(outcome) if trial is None else outcome.find(trial)
+        if trial in (None, "best") and len(outcome.ranking.blocks) > 1:
+            self.notes.append(_note_on_blocks(outcome))
         self._scored = score_trial(self.record, outcome.objectives)
         if self._scored.report is None:
             raise SpecError(f"Trial {self.record.id} is {self.record.state} and has no score. Choose another.")
@@ -78,6 +82,16 @@ class Export:
         if self._recipe.saves_on_request or self.record.saves:
             return True
         return any(report.weights for report in self.record.reports)
+
+    @property
+    def scratch_name(self) -> str:
+        """The name of the folder in which the trial is trained again."""
+        return self.record.id
+
+    def describe(self, weights: Weights | None) -> list[str]:
+        """Return the sentences that say what is exported."""
+        scores = ", ".join(f"{metric} = {score!r}" for metric, score in self.outcome.scores(self._scored).items())
+        return [f"Trial {self.record.id} of {self.outcome.name}: {scores} at step {self.report.step}."]
 
     def stored_weights(self, required: bool = True) -> Weights | None:
         """Return the stored weights that go with the score, or None if the trial's code saved none for it.
@@ -161,29 +175,34 @@ class Export:
         if weights and weights.step != weights.report.step:
             self._caveats.append(_other_step_caveat(weights))
         self.notes += self._caveats
+        folder = self.folder
+        if folder is None:
+            return
+        if self._standalone.lacks_test_data:
+            self.notes.append(f"{SPEC} lacks {self._recipe.keys.test_data}, since no trial has been scored on it yet.")
         self.notes += [f"{SPEC} will not reproduce it here. {obstacle}" for obstacle in self._rerun_obstacles()]
         text_files = self._text_files(weights)
         config = self._exported_config(weights, text_files.keys())
         text_files |= config.files
         self.notes += config.notes
 
-        is_new_folder = not self.folder.exists()
+        is_new_folder = not folder.exists()
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".export-", dir=self.folder) as draft:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as draft:
                 self._fill_draft(Path(draft), weights, text_files)
                 for path in list(Path(draft).iterdir()):
-                    path.rename(self.folder / path.name)
+                    path.rename(folder / path.name)
         except OSError as error:
-            raise SweepError(f"{self.folder} cannot be written: {error.strerror or error}.") from None
+            raise SweepError(f"{folder} cannot be written: {error.strerror or error}.") from None
         finally:
             if is_new_folder:
                 with contextlib.suppress(OSError):
-                    self.folder.rmdir()  # this succeeds only if nothing has arrived
+                    folder.rmdir()  # this succeeds only if nothing has arrived
 
     def _require_empty_folder(self) -> None:
         """Raise SpecError unless the export's folder is new or empty."""
-        if not os.path.lexists(self.folder):
+        if self.folder is None or not os.path.lexists(self.folder):
             return
         if not self.folder.is_dir() or any(self.folder.iterdir()):
             raise SpecError(f"{self.folder} exists, and an export overwrites nothing. Name a new or an empty folder.")
@@ -196,14 +215,19 @@ class Export:
         """
         return self._stopped_early and not self._recipe.keys.hard_stop
 
-    def _spec_caveats(self) -> Iterator[str]:
-        """Yield what the user should know before running the spec or using the weights."""
-        record = self.record
-        stale_reasons = self.outcome.why_stale(record)
+    def _staleness_caveats(self) -> Iterator[str]:
+        stale_reasons = self.outcome.why_stale(self.record)
         if stale_reasons:
             # The reasons are worded for several trials.
             reasons = "; ".join(stale_reasons).replace("they ", "it ").replace("it were", "it was")
-            yield f"Trial {record.id} is stale: {reasons}. Today's code may give another score."
+            yield f"Trial {self.record.id} is stale: {reasons}. Today's code may give another score."
+
+    def _spec_caveats(self) -> Iterator[str]:
+        """Yield what the user should know before running the spec or using the weights."""
+        record = self.record
+        yield from self._staleness_caveats()
+        if self._scored.breaks_constraints:
+            yield f"Trial {record.id} breaks objective.constraints."
         if len(self._stages) > 1:
             yield f"Its values changed in mid-run. {SPEC} replays that, and {CHANGES} lists each stage."
             last_change_step = self._stages[-1]["from_step"]
@@ -277,15 +301,15 @@ class Export:
 
     def _text_files(self, weights: Weights | None) -> dict[str, str]:
         """Return the text of each file that goes beside the weights, by its name."""
-        scores = ", ".join(f"{metric} = {score!r}" for metric, score in self.outcome.scores(self._scored).items())
-        comments = [f"Trial {self.record.id} of {self.outcome.name}: {scores} at step {self.report.step}."]
-        comments += self._caveats
+        comments = [*self.describe(weights), *self._caveats]
         header = "".join(f"# {' '.join(printable(comment).splitlines())}\n" for comment in comments)
-        provenance_document = provenance(self.outcome, self._scored, self._stages, self._standalone.hub_pins(), weights)
-        files = {SPEC: header + to_yaml(self.spec), PROVENANCE: _json_text(provenance_document)}
+        files = {SPEC: header + to_yaml(self.spec), PROVENANCE: _json_text(self._provenance(weights))}
         if len(self._stages) > 1:
             files[CHANGES] = _json_text(stage_rows(self._stages))
         return files
+
+    def _provenance(self, weights: Weights | None) -> dict[str, Any]:
+        return provenance(self.outcome, self._scored, self._stages, self._standalone.hub_pins(), weights)
 
     def _exported_config(self, weights: Weights | None, text_names: Collection[str]) -> ExportedConfig:
         """Return a script's config file with the values that gave the score, under a name that no other file has."""
@@ -318,9 +342,27 @@ def _find_winner(outcome: SweepOutcome) -> TrialRecord:
     """Return a sweep's best trial. Raises SweepError if it has none."""
     if outcome.best is not None:
         return outcome.find(outcome.best)
+    nearest = next((scored for scored in outcome.ranking.order if scored.tier is Tier.INFEASIBLE), None)
+    if nearest:
+        raise SweepError(
+            f"{outcome.name} has no winner, since no trial is known to meet objective.constraints. "
+            f"To export the nearest, add --trial {nearest.trial.id}."
+        )
     if any(scored.losses for scored in outcome.ranking.order):
         raise SweepError(f"{outcome.name} has no winner, since its trials failed or diverged. Name one with --trial.")
     raise SweepError(f"No trial of {outcome.name} has a score, so there is nothing to export.")
+
+
+def _note_on_blocks(outcome: SweepOutcome) -> str:
+    """Return the note that says of which block the winner is, and which trials have won the others."""
+
+    def block_name(block: Ranking) -> str:
+        values = outcome.replicates.grid.block_values(block.order[0].trial.params)
+        return " ".join(f"{key}={format_value(value)}" for key, value in values.items())
+
+    own_block, *other_blocks = outcome.ranking.blocks
+    winners = [f"{block.best.trial.id if block.best else 'none'} for {block_name(block)}" for block in other_blocks]
+    return f"This is the winner for {block_name(own_block)}. --trial exports another block's: {', '.join(winners)}."
 
 
 def _other_step_caveat(weights: Weights) -> str:

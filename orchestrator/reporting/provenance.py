@@ -53,6 +53,7 @@ def provenance(
         "objective": objectives,
         "score": outcome.score(scored.losses),
         **_report_facts(outcome.history, record, scored.report),
+        "evaluations": _evaluation_facts(record, scored.report),
         "workers": record.config.get("resources", {}).get("workers"),
         "inputs": record.inputs,
         "modules": modules_of(record, outcome.history),
@@ -62,6 +63,33 @@ def provenance(
         "runs": _runs_that_trained(outcome.history, record),
     }
     return dict(json_safe(document))
+
+
+def as_refit(document: dict[str, Any], weights: Weights, note: str) -> dict[str, Any]:
+    """Return the provenance of a refit, given that of the trial whose settings it has.
+
+    All that was measured on the trial's own weights moves under `selection`, so that nothing takes it for the refit's.
+    """
+    record = weights.record
+    own_facts = {
+        **_report_facts(weights.outcome.history, record, weights.report),
+        "evaluations": _evaluation_facts(record, weights.report),
+        "inputs": record.inputs,
+        "config": record.config,
+        "runs": _runs_that_trained(weights.outcome.history, record),
+    }
+    selection = {key: document[key] for key in ("objective", "score", *own_facts)}
+    changes = {**own_facts, "score": None, "refit": True, "note": note, "selection": selection}
+    return document | dict(json_safe(changes))
+
+
+def _evaluation_facts(record: TrialRecord, report: Report) -> dict[str, object]:
+    """Return what each evaluation of a report's weights has found, by its name. Those that failed are left out."""
+    return {
+        name: {"metrics": result["metrics"], "intervals": result["intervals"], "sample": result["sample"]}
+        for name, result in record.evaluations_of(report).items()
+        if not result["error"]
+    }
 
 
 def stage_rows(stages: list[TrainingStage]) -> list[dict[str, object]]:

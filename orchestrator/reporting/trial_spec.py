@@ -18,6 +18,7 @@ from orchestrator.core.values import as_text, exact_json, flatten, is_within, ne
 from orchestrator.outcomes.needed_weights import moved_paths
 from orchestrator.outcomes.sweep_outcome import SweepOutcome, TrainingStage
 from orchestrator.recipes import registry
+from orchestrator.reporting.exported_evaluations import deciding_programs, resolved_test_data
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.forms import EXAMPLES
 from orchestrator.spec.nodes import Origin
@@ -27,6 +28,7 @@ from orchestrator.spec.trials import defaults_of
 
 MAX_NAME_LENGTH = 40  # characters of the sweep's name that go into the trial's
 REFERENCE = re.compile(r"(?<!\\)\$\{\s*([^${}]+?)\s*\}")  # an unescaped ${...} without another one inside
+FOLD_IN_KEY = re.compile(r"\$\{[^}]*\bfolds?\b|\{trial\.folds?\}")
 
 
 class HubPin(NamedTuple):
@@ -81,7 +83,7 @@ class StandaloneSpec:
         key that stops a run without changing its schedule. Each repository on the hub that has a revision key is fixed
         to the commit that the trial used.
         """
-        values = dict(self._values())
+        values = dict(self._values()) | self._evaluation_values()
         for pin in self.hub_pins():
             revision_key = self._revision_key(pin.key)
             if revision_key:
@@ -93,7 +95,7 @@ class StandaloneSpec:
         nested_values = nest({key: value for key, value in values.items() if key not in dotted_values})
 
         objectives = [
-            escape(objective.model_dump(exclude={"target"}, exclude_unset=True, exclude_none=True))
+            escape(objective.model_dump(exclude={"target", "constraints"}, exclude_unset=True, exclude_none=True))
             for objective in self._outcome.objectives
         ]
         tree = {
@@ -106,6 +108,34 @@ class StandaloneSpec:
         if self.sweep_spec.get("tracking") in (False, {"enabled": False}):
             tree["tracking"] = False
         return tree
+
+    @property
+    def lacks_test_data(self) -> bool:
+        """Whether the sweep names test rows that this spec cannot, since their path has never been resolved."""
+        return self._has_test_data and resolved_test_data(self._outcome, self._record) is None
+
+    @property
+    def _has_test_data(self) -> bool:
+        key = self.recipe.keys.test_data
+        if self._variant_names:  # a variant may set the key, or unset it
+            return resolved_test_data(self._outcome, self._record) is not None
+        return self._written_by_run[-1].get(key) is not None
+
+    @property
+    def passes_fold_in_key(self) -> bool:
+        """Whether some key of the sweep's spec holds the fold, by a reference or a placeholder."""
+        return bool(FOLD_IN_KEY.search(exact_json(self.sweep_spec)))
+
+    def _evaluation_values(self) -> dict[str, Any]:
+        """Return the test rows and the entries of `evaluate` that give an objective, by dotted key."""
+        stored = deciding_programs(self._outcome, self._record)
+        if self._has_test_data and not self.lacks_test_data:
+            stored[self.recipe.keys.test_data] = resolved_test_data(self._outcome, self._record)
+        written = self._written_by_run[-1]
+        return {
+            key: self._fill_in_sweep_names(value) if has_reference(written.get(key)) else escape(value)
+            for key, value in stored.items()
+        }
 
     def replay_scheduler(self, stages: list[TrainingStage]) -> dict[str, Any] | None:
         """Return the `scheduler` section that repeats PBT's pauses and changes of values, or None without PBT.
@@ -161,12 +191,12 @@ class StandaloneSpec:
     def _values(self) -> Iterator[tuple[str, Any]]:
         """Yield each dotted key that the spec has to set, with its value as it is to be written.
 
-        A key is written if the user set it, if it differs from its default, or if it names an input file. `params` and
-        `seed` always are. Unset keys are left out, and so are inactive axes unless a reference mentions them.
+        A key is written if the user set it, if it differs from its default, or if it names an input file. `params`,
+        `seed` and the fold always are. Unset keys are left out, and so are inactive axes that no reference mentions.
         """
         written = self._written_by_run[-1]
         given_keys = [key for key, value in written.items() if value is not None]
-        always_written = [*given_keys, "params", "seed"]
+        always_written = [*given_keys, "params", "seed", "folds", "fold"]
         reference_texts = " ".join(str(value) for key, value in self._config.items() if self._is_reference(key))
         for key, value in self._config.items():
             is_unset = value in (None, {}) and not self.recipe.keys.keeps_null(key)

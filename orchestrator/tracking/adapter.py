@@ -10,11 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol, TypedDict, Unpack
 
+from orchestrator.tracking.models import Models
+
 Status = Literal["RUNNING", "SCHEDULED", "FINISHED", "FAILED", "KILLED"]
 Tags = Mapping[str, str | None]  # a tag that is None is left out
 
 PARENT_KEY = ""  # the key of the sweep's own run. For a trial's, see `tracked_sweep.run_key`
 RUN_NAME_TAG = "sweep.run_name"  # writing this tag renames the run
+DESCRIPTION_TAG = "sweep.description"  # writing this tag sets the run's description
 
 
 class News(TypedDict, total=False):
@@ -147,8 +150,14 @@ class Adapter(Protocol):
     def show_table(self, axes: list[str], metrics: list[str], ascending: bool) -> None:
         """Save a view of the runs that are tagged `sweep.ranked`, with these columns, sorted by the first metric."""
 
+    def models(self) -> Models | None:
+        """Return the models of the open sweep, or None if this kind of tracker has no models."""
+
     def erase(self) -> None:
-        """Remove all runs of the sweep that `open` was last called for, discarded ones too, and free their space."""
+        """Remove all runs of the sweep that `open` was last called for, discarded ones too, and free their space.
+
+        Its models go too, except those that are registered.
+        """
 
     def flush(self) -> None:
         """Send on what is buffered. The follower calls this at the end of each pass."""

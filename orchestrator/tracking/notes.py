@@ -91,6 +91,9 @@ class NotingAdapter:
         run.discarded = True
         self.save_note(run)
 
+    def models(self) -> None:
+        return None
+
     def erase(self) -> None:
         self._files.delete(self._notes_folder)
 

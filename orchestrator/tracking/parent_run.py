@@ -9,12 +9,16 @@ from orchestrator.core.values import format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome, from_history
 from orchestrator.reporting.answer_documents import answer_row
 from orchestrator.spec.writing import to_yaml
-from orchestrator.tracking.adapter import PARENT_KEY, Refused
+from orchestrator.tracking.adapter import DESCRIPTION_TAG, PARENT_KEY, Refused
 from orchestrator.tracking.tracked_sweep import TrackedSweep, status_of
+from orchestrator.tracking.winner_models import push_winner_models
 
 
 def push_parent_run(sweep: TrackedSweep, last: bool) -> None:
-    """Bring the parent run up to date. `last` says that the sweep has ended, so the job's files are attached too."""
+    """Bring the parent run up to date.
+
+    `last` says that the sweep has ended, so the job's files are attached too, and the winners get their models.
+    """
     adapter = sweep.adapter
     run = sweep.runs[PARENT_KEY]
     invocation = sweep.latest_invocation
@@ -26,7 +30,9 @@ def push_parent_run(sweep: TrackedSweep, last: bool) -> None:
                 adapter.put(run, Path(path))
     except Refused as error:
         sweep.record_refusal(PARENT_KEY, "files", f"the files of the parent run: {error}")
-    adapter.write(run, points=[], params={}, tags=_parent_tags(sweep, outcome))
+    adapter.write(
+        run, points=[], params={}, tags={**_parent_tags(sweep, outcome), DESCRIPTION_TAG: _description(sweep)}
+    )
 
     score_columns = [f"best/{objective.metric}" for objective in outcome.objectives]
     with contextlib.suppress(Refused):  # saving the table takes the right to edit the experiment, and is optional
@@ -36,6 +42,16 @@ def push_parent_run(sweep: TrackedSweep, last: bool) -> None:
         adapter.set_status(run, status_of(invocation.end.state), invocation.end.time)
     else:
         adapter.set_status(run, status_of("stopped" if last else "running"), time.time())
+    if last:
+        push_winner_models(sweep, outcome)
+
+
+def _description(sweep: TrackedSweep) -> str | None:
+    """Return the spec's description, or "" if it has lost it. None leaves one that was typed into the tracker alone."""
+    descriptions = [invocation.spec.get("description") for invocation in sweep.history.runs]
+    if descriptions[-1]:
+        return str(descriptions[-1])
+    return "" if any(descriptions) else None
 
 
 def _parent_tags(sweep: TrackedSweep, outcome: SweepOutcome) -> dict[str, str | None]:

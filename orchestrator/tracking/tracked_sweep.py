@@ -12,7 +12,8 @@ from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.adapter import Adapter, Job, Refused, SendNews, Status, TrackedRun
 from orchestrator.tracking.points import PointFeed
 
-RunPart = Literal["run", "files", "logs"]  # what a tracker may refuse: the whole run, its artifacts, its logged values
+# What a tracker may refuse: the whole run, its artifacts, its logged values, or a winner's model.
+RunPart = Literal["run", "files", "logs", "model"]
 
 STATUS_BY_STATE: dict[str, Status] = {
     "running": "RUNNING",

@@ -37,7 +37,7 @@ BACKLOG = 300.0  # for logged values, once all else is there
 BACKLOG_WARNING_AFTER = 60.0  # seconds
 BACKLOG_WARNING_EVERY = 3600.0
 MAX_REFUSALS_SHOWN = 3
-LAYOUT_VERSION = 2  # the version of what runs hold. When it rises, even a finished sweep is written again
+LAYOUT_VERSION = 3  # the version of what runs hold. When it rises, even a finished sweep is written again
 
 
 class _TimedNews(NamedTuple):

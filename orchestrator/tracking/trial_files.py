@@ -10,7 +10,8 @@ from typing import NamedTuple
 from orchestrator.core.trial_record import ENDED, TrialRecord
 from orchestrator.core.values import flatten
 from orchestrator.spec.writing import to_yaml
-from orchestrator.tracking.adapter import Refused, TrackedRun
+from orchestrator.store.sweeps import SweepStore
+from orchestrator.tracking.adapter import Refused, SendNews, TrackedRun
 from orchestrator.tracking.tracked_sweep import TrackedSweep
 
 MAX_COPIES = 50  # the most checkpoints that one run holds, so that their list fits in a tag
@@ -51,7 +52,9 @@ def push_trial_files(
             # The checkpoint may have been deleted from the store meanwhile. The next pass reads that in the ledger.
             with (
                 contextlib.suppress(FileNotFoundError, shutil.Error),
-                _local_folder(sweep, sweep.store.checkpoint(trial.id, copy.checkpoint)) as folder,
+                as_local_folder(
+                    sweep.store, sweep.store.checkpoint(trial.id, copy.checkpoint), sweep.send_news
+                ) as folder,
             ):
                 sweep.adapter.put(run, folder, checkpoint=copy.path)
     return [list(copy) for copy in wanted]
@@ -61,7 +64,7 @@ def _push_artifacts(sweep: TrackedSweep, trial: TrialRecord, run: TrackedRun, af
     new_names = [name for name, record_number in trial.artifacts.items() if record_number > after]
     if not new_names:
         return
-    with _local_folder(sweep, sweep.store.trial_folder(trial.id, "artifacts")) as folder:
+    with as_local_folder(sweep.store, sweep.store.trial_folder(trial.id, "artifacts"), sweep.send_news) as folder:
         for name in new_names:
             if (folder / name).exists():  # an empty folder was not stored
                 sweep.adapter.put(run, folder / name)
@@ -85,14 +88,14 @@ def _wanted_copies(sweep: TrackedSweep, trial: TrialRecord, best_checkpoint: str
 
 
 @contextlib.contextmanager
-def _local_folder(sweep: TrackedSweep, folder: str) -> Iterator[Path]:
+def as_local_folder(store: SweepStore, folder: str, send_news: SendNews) -> Iterator[Path]:
     """Yield a folder of the store as a local path, downloading it into a temporary folder if need be.
 
     The driver is first told how much longer to wait for the transfer, judged by the folder's size.
     """
-    files = sweep.store.files
+    files = store.files
     size = sum(files.list(folder).values())
-    sweep.send_news(allow=2 * size / SLOWEST_UPLOAD)  # for a download and an upload
+    send_news(allow=2 * size / SLOWEST_UPLOAD)  # for a download and an upload
     with tempfile.TemporaryDirectory() as scratch:
         path = files.local(folder)
         if not path:

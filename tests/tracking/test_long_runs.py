@@ -110,7 +110,8 @@ def test_an_old_and_strict_server_holds_up_no_other_trial(tmp_path, mlflow, monk
     with monkeypatch.context() as patch:
         patch.setattr(SqliteSink, "knows_schema", lambda _: False)
         patch.setattr(MlflowClient, "log_batch", log_batch)
-        patch.setattr("orchestrator.tracking.mlflow.adapter._local_artifacts", lambda _: None)  # as on a server
+        for module in ("adapter", "connection"):  # as on a server
+            patch.setattr(f"orchestrator.tracking.mlflow.{module}.local_artifacts", lambda _: None)
         patch.setattr(LocalArtifactRepository, "delete_artifacts", forbidden)
         for values in ([4, 9, 3], [4, 9, 3, 2]):
             free_surplus(Simulation(tmp_path, curve, steps=1, logs=True).run({**spec, "space": {"params.x": values}}))

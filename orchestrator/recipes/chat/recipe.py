@@ -9,9 +9,10 @@ from orchestrator.core import paths
 from orchestrator.core.errors import TrialError
 from orchestrator.core.paths import Locator, MissingPath, PathResolver
 from orchestrator.core.trial_record import TrialRecord
-from orchestrator.recipes.chat import rubrics, saved_settings
+from orchestrator.recipes.chat import rubrics, saved_settings, serving
 from orchestrator.recipes.chat.config import Config
 from orchestrator.recipes.recipe import Runner
+from orchestrator.recipes.serving import ServedModel
 from orchestrator.recipes.training_recipe import TRAINING_KEYS, TrainingRecipe
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ class ChatRecipe(TrainingRecipe[Config]):
         former_defaults={"data.max_length": 512},
         recommended=RECOMMENDED,
     )
+    serves_model = True
     starter = {
         "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
         "data": {"train": "train.csv", "prompt": "instruction", "answer": "output", "validation_fraction": 0.05},
@@ -113,6 +115,9 @@ class ChatRecipe(TrainingRecipe[Config]):
         from orchestrator.recipes.chat.tester import score_test_rows
 
         return score_test_rows
+
+    def served_model(self, record: TrialRecord, weights: Path) -> ServedModel | None:
+        return serving.served_model(record, weights)
 
     def outline(self, config: Config) -> "Outline":
         from orchestrator.recipes.chat.outline import outline

@@ -1,15 +1,18 @@
 """Describes the recipe `classify`."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.core import paths
 from orchestrator.core.assignment import InputFile
 from orchestrator.core.findings import Finding
 from orchestrator.core.paths import PathResolver
-from orchestrator.recipes.classify import baseline, local_data
+from orchestrator.core.trial_record import TrialRecord
+from orchestrator.recipes.classify import baseline, local_data, serving
 from orchestrator.recipes.classify.config import Config
 from orchestrator.recipes.recipe import Runner
+from orchestrator.recipes.serving import ServedModel
 from orchestrator.recipes.training_recipe import TrainingRecipe
 
 if TYPE_CHECKING:
@@ -24,6 +27,7 @@ class ClassifyRecipe(TrainingRecipe[Config]):
     config_class = Config
     revision = 5
     data_revision = 1
+    serves_model = True
     starter = {
         "model": {"name": "distilbert/distilbert-base-uncased"},
         "data": {"train": "train.csv", "text": "text", "label": "label"},
@@ -59,6 +63,9 @@ class ClassifyRecipe(TrainingRecipe[Config]):
         from orchestrator.recipes.classify.tester import score_test_rows
 
         return score_test_rows
+
+    def served_model(self, record: TrialRecord, weights: Path) -> ServedModel:
+        return serving.served_model(record, weights)
 
     def outline(self, config: Config) -> "Outline":
         from orchestrator.recipes.classify.outline import outline

@@ -1,15 +1,18 @@
 """Describes the recipe `gpt`."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.core import paths
 from orchestrator.core.metric_names import PARAMETERS
 from orchestrator.core.paths import PathResolver
-from orchestrator.recipes.gpt import memory
+from orchestrator.core.trial_record import TrialRecord
+from orchestrator.recipes.gpt import memory, serving
 from orchestrator.recipes.gpt.config import Config, Model, likely_vocabulary
 from orchestrator.recipes.memory_model import MemoryEstimate
 from orchestrator.recipes.recipe import Runner
+from orchestrator.recipes.serving import ServedModel
 from orchestrator.recipes.size_model import Lookup, Sibling
 from orchestrator.recipes.training_recipe import TrainingMemoryModel, TrainingRecipe, TrainingSizeModel
 from orchestrator.training import durations
@@ -93,6 +96,7 @@ class GptRecipe(TrainingRecipe[Config]):
     data_revision = 1
     size_model = GptSizeModel()
     memory_model = GptMemoryModel()
+    serves_model = True
     starter = {
         "data": {"train": "input.txt", "tokenizer": "char"},
         "model": {"depth": 2, "width": 128, "heads": 4, "context": 64},
@@ -119,6 +123,9 @@ class GptRecipe(TrainingRecipe[Config]):
         from orchestrator.recipes.gpt.tester import score_test_rows
 
         return score_test_rows
+
+    def served_model(self, record: TrialRecord, weights: Path) -> ServedModel:
+        return serving.served_model(record)
 
     def outline(self, config: Config) -> "Outline":
         from orchestrator.recipes.gpt.outline import outline

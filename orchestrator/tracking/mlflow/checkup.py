@@ -24,7 +24,7 @@ def try_tracker(target: Target, experiment: str) -> None:
             adapter.write(run, points=[point], params={}, tags={})
             adapter.put_text(run, "doctor.txt", "An artifact.")
             adapter.flush()
-            if adapter.client.get_run(run.id).data.metrics != {"doctor": 1.0}:
+            if adapter.connection.client.get_run(run.id).data.metrics != {"doctor": 1.0}:
                 raise SweepError("A metric that it took cannot be read back.")
         finally:
             adapter.discard(run)

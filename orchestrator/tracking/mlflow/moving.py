@@ -11,6 +11,13 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 
 from orchestrator.tracking.mlflow.target import ARTIFACTS_FOLDER, SQLITE_TIMEOUT, Target
 
+ADDRESS_COLUMNS = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+)
 # This replaces the folder :old by :new at the start of a column's addresses.
 REPLACE_PREFIX = (
     "UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
@@ -35,8 +42,8 @@ def repair_addresses(target: Target) -> None:
             if old_folder.is_dir() and not new_folder.exists():  # `cp -r runs/*` leaves hidden folders behind
                 shutil.copytree(old_folder, new_folder, copy_function=_copy_artifact)
             addresses = {"old": old_address, "new": target.artifacts}
-            connection.execute(REPLACE_PREFIX.format(table="experiments", column="artifact_location"), addresses)
-            connection.execute(REPLACE_PREFIX.format(table="runs", column="artifact_uri"), addresses)
+            for table, column in ADDRESS_COLUMNS:
+                connection.execute(REPLACE_PREFIX.format(table=table, column=column), addresses)
             connection.execute(
                 REPLACE_PREFIX.format(table="tags", column="value") + " AND key IN ('sweep.store', 'sweep.checkpoint')",
                 {"old": str(old_folder.parent), "new": str(new_folder.parent)},
@@ -46,7 +53,7 @@ def repair_addresses(target: Target) -> None:
 def _copy_artifact(source: str, target: str) -> None:
     """Copy a file, or link it if it is a checkpoint's. Only those are never written to again, and can be shared."""
     path_among_artifacts = source.rpartition(ARTIFACTS_FOLDER)[2]
-    if re.search(r"/artifacts/checkpoints?/", path_among_artifacts):
+    if re.search(r"/artifacts/checkpoints?/|^/models/[^/]+/artifacts/weights/", path_among_artifacts):
         link_or_copy(source, target)
     else:
         shutil.copy(source, target)

@@ -67,6 +67,7 @@ COLUMNS = {
     "metrics": _MetricRow._fields,
     "latest_metrics": _MetricRow._fields,
 }
+MODEL_TABLES = ("logged_model_metrics", "logged_model_params", "logged_model_tags", "logged_models")
 ON_CONFLICT = {
     "tags": "(run_uuid, key) DO UPDATE SET value = excluded.value",
     "latest_metrics": "(run_uuid, key) DO UPDATE SET "
@@ -234,9 +235,18 @@ class SqliteSink:
             with connection:
                 for table in reversed(COLUMNS):
                     connection.executemany(f"DELETE FROM {table} WHERE run_uuid = ?", parameters)
+                _erase_deleted_models(connection, parameters)
                 connection.execute("DELETE FROM experiment_tags WHERE key = ?", [view_tag])
             with contextlib.suppress(sqlite3.OperationalError):  # if it is busy or the disk full, the pages get reused
                 connection.execute("VACUUM")
+
+
+def _erase_deleted_models(connection: sqlite3.Connection, run_ids: list[tuple[str]]) -> None:
+    """Remove the rows of these runs' models that are marked as deleted, and the runs' links to all their models."""
+    deleted = "SELECT model_id FROM logged_models WHERE source_run_id = ? AND lifecycle_stage = 'deleted'"
+    for table in MODEL_TABLES:
+        connection.executemany(f"DELETE FROM {table} WHERE model_id IN ({deleted})", run_ids)
+    connection.executemany("DELETE FROM inputs WHERE source_type = 'RUN_OUTPUT' AND source_id = ?", run_ids)
 
 
 def _columns_of(table: str, connection: sqlite3.Connection) -> set[str]:

@@ -1,0 +1,52 @@
+"""Finds the keys of a trial's exported spec that belong to its evaluations, and so are not in its configuration."""
+
+import os
+import re
+from typing import Any
+
+from orchestrator.core.evaluation import TEST
+from orchestrator.core.trial_record import TrialRecord
+from orchestrator.core.values import flatten
+from orchestrator.outcomes.sweep_outcome import SweepOutcome
+
+PROGRAM_KEYS = ("command", "function", "metrics.patterns")  # those that an entry of `evaluate` has
+KEYS_OF_DATA_SET = ("data.path", "data.train", "data.validation")
+LIKELY_PATH = re.compile(r"(?<![^=])[^=]*[./][^=]*$")  # a word, or the value of --option=value, with a dot or a slash
+
+
+def resolved_test_data(outcome: SweepOutcome, record: TrialRecord) -> Any:
+    """Return a trial's test rows with absolute paths, or None if no trial on its data has been scored on those.
+
+    Only the best trials are scored, and the others take the value from one of them.
+    """
+    key = outcome.recipe.keys.test_data
+
+    def data_set_of(trial: TrialRecord) -> list[Any]:
+        keys = flatten(trial.config)
+        return [flatten(trial.written).get(key), *(keys.get(name) for name in KEYS_OF_DATA_SET)]
+
+    scored = [trial for trial in (record, *outcome.records) if TEST in trial.evaluations]
+    alike = next((trial for trial in scored if data_set_of(trial) == data_set_of(record)), None)
+    return flatten(alike.evaluations[TEST]["config"]).get(key) if alike else None
+
+
+def deciding_programs(outcome: SweepOutcome, record: TrialRecord) -> dict[str, Any]:
+    """Return the dotted keys of each entry of `evaluate` that gives an objective, with absolute paths."""
+    names = {objective.metric.partition("/")[0] for objective in outcome.objectives if objective.is_evaluated}
+    values = {}
+    for name in sorted(names & record.evaluations.keys()):
+        program = flatten(record.evaluations[name]["config"])
+        if isinstance(program.get("command"), list):
+            program["command"] = [_with_absolute_path(word, program["folder"]) for word in program["command"]]
+        values |= {f"evaluate.{name}.{key}": program[key] for key in PROGRAM_KEYS if program.get(key)}
+    return values
+
+
+def _with_absolute_path(word: str, folder: str) -> str:
+    """Return a command's word with any file or folder that it names made absolute, since it will run elsewhere."""
+
+    def absolute(match: re.Match[str]) -> str:
+        path = os.path.join(folder, match[0])
+        return os.path.normpath(path) if os.path.exists(path) and not os.path.isabs(match[0]) else match[0]
+
+    return LIKELY_PATH.sub(absolute, word)
