@@ -46,7 +46,7 @@ class Exported(NamedTuple):
 
     export: Export
     version: RegisteredVersion | None
-    test_score: list[str]  # a sentence on that of a refit, if it has one
+    test_score: list[str]  # a sentence on that of the weights, if they have one
 
 
 def export_trial(
@@ -63,14 +63,17 @@ def export_trial(
     registration = None if options.register is None else Registration(export, options.register, tracking())
     wants_stored_weights = not options.no_weights and not options.refit
     stored = export.stored_weights(required=not options.retrain) if wants_stored_weights else None
-    if registration:
-        registration.prepare()
+    identity = export.identity(stored)
+    version = registration.prepare(identity) if registration else None
+    if version and folder is None:  # nothing needs the weights, so none are trained
+        export.write(stored)
+        return Exported(export=export, version=version, test_score=export.test_score(stored))
     with _weights(export, stored, options, say) as weights:
         # This comes first since it can be repeated, while a folder can be written only once.
-        version = registration.register(weights) if registration and weights else None
+        if registration and weights and not version:
+            version = registration.register(weights, identity)
         export.write(weights)
-        test_score = export.test_score(weights) if isinstance(export, Refit) and weights else []
-    return Exported(export=export, version=version, test_score=test_score)
+    return Exported(export=export, version=version, test_score=export.test_score(weights))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Defines the four functions of the Python API."""
 
-import signal
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -9,7 +8,7 @@ from orchestrator.api.results_object import Results
 from orchestrator.api.running import run_to_end
 from orchestrator.chains.chain import Chain
 from orchestrator.commands import lookup
-from orchestrator.core.errors import SweepError
+from orchestrator.planning.plan import SweepPlan
 from orchestrator.spec.merging import Overrides, Source
 
 if TYPE_CHECKING:
@@ -35,7 +34,15 @@ def plan(spec: Source, overrides: Overrides = ()) -> Plan:
         settings = stage.spec.settings
         has_custom_sampler = settings.search.kind is None
         if settings.tune.callbacks or has_custom_sampler:  # check that the classes which these name can be used
-            return Results(run_to_end(Chain(spec, overrides), address, progress, refresh, accept_changes))
+            from orchestrator.cluster import launch
+
+            launch.check_plugins(stage.spec)
+    needed_plans = []
+    for stage in chain.stages[:-1]:
+        # Later sweeps take values from the winner, so a sweep that ended without one does not count as finished.
+        is_finished = bool(stage.results.best) and not stage.unfinished and not stage.results.stale
+        needed_plans.append(SweepPlan(stage.spec, finished=is_finished))
+    return Plan(SweepPlan(last_spec, needed_plans))
 
 
 def run(
@@ -69,21 +76,7 @@ def run(
         KeyboardInterrupt: Ctrl-C was pressed. The trials are paused first, and the same call resumes them.
         SystemExit: Another signal, such as SIGTERM, paused the sweep.
     """
-    from orchestrator.cluster import launch
-    from orchestrator.driver.stale_trials import OnStale
-
-    on_stale = OnStale.from_options(refresh, accept_changes)
-    ending = launch.run(Chain(spec, overrides), address, progress, on_stale=on_stale)
-    if ending.signal == signal.SIGINT:
-        raise KeyboardInterrupt
-    if ending.signal:
-        raise SystemExit(ending.status)
-    sweep_results = Results(ending.results)
-    if ending.failure:
-        errors = [trial["error"] or "" for trial in sweep_results.trials if trial["state"] == "failed"]
-        example_error = errors[-1:]  # empty if no trial failed
-        raise SweepError("\n".join([ending.failure, *example_error]))
-    return sweep_results
+    return Results(run_to_end(Chain(spec, overrides), address, progress, refresh, accept_changes))
 
 
 def results(spec: Source, overrides: Overrides = ()) -> Results:

@@ -166,11 +166,9 @@ class Results(JsonDocument):
         options = ExportOptions(
             to=to, trial=trial, register=register, refit=refit, no_weights=not weights, address=address
         )
-        export, version, test_score = export_trial(
+        export, version, _ = export_trial(
             outcome, options, tracking=lambda: lookup.tracking_of(outcome, outcome.store.address), say=lambda _: None
         )
-        for text in test_score:
-            print(text)
         for note in export.notes:
             python_warnings.warn(note, stacklevel=2)
         if version:

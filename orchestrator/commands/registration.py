@@ -62,45 +62,43 @@ class Registration:
             tracking = tracking.model_copy(update={"experiment": written.get("experiment_name")})
         self._tracking = tracking
 
-    def prepare(self) -> None:
-        """Bring MLflow up to date. Raises SweepError if it does not answer, so call this before any training."""
+    def prepare(self, identity: str) -> RegisteredVersion | None:
+        """Bring MLflow up to date, and return the version that holds the export with this identity, if there is one.
+
+        Raises SweepError if MLflow does not answer, so call this before any training.
+        """
         with self._open() as (adapter, _):
+            from orchestrator.tracking.mlflow import registry
+
             if adapter.models().find() is None:
                 raise SweepError("its server is older than MLflow 3")
+            number = registry.find_version(adapter, self._name, identity)
         mlflow_sync.catch_up(self._store, self._tracking)
+        return self._version(number, is_new=False) if number else None
 
-    def register(self, weights: Weights) -> RegisteredVersion:
-        """Return the version that holds these weights, which is added unless the name has one."""
+    def register(self, weights: Weights, identity: str) -> RegisteredVersion:
+        """Add a version that holds these weights."""
         from orchestrator.tracking.mlflow import registry
 
         export = self._export
         record = export.record
+        tags = {"sweep.name": self._store.name, "sweep.trial": record.id, registry.IDENTITY_TAG: identity}
+        description = " ".join(export.describe(weights))
         with as_local_folder(weights.outcome.store, weights.folder, ignore_news) as folder:
             content = model_content(weights, folder, record.params, record.id)
             if content is None:
-                raise SpecError(
-                    f"Trial {record.id} has trained no weights of its own, so there is no model to register."
-                )
-            fingerprint = registry.fingerprint_of(content)
+                raise SpecError(f"Trial {record.id} has trained no weights of its own, so it has no model to register.")
             with self._open() as (adapter, runs):
-                version = registry.find_version(adapter, self._name, fingerprint)
-                is_new = version is None
-                if version is None:
-                    # The trial's run shows the scores of its own weights, so other weights belong to the sweep's run.
-                    own_run = runs.get(run_key(record)) if weights.record is record else None
-                    version = registry.add_version(
-                        adapter,
-                        self._name,
-                        content,
-                        run_id=(own_run or runs[PARENT_KEY]).id,
-                        description=" ".join(export.describe(weights)),
-                        tags={
-                            "sweep.name": self._store.name,
-                            "sweep.trial": record.id,
-                            registry.FINGERPRINT_TAG: fingerprint,
-                        },
-                    )
-        return RegisteredVersion(uri=f"models:/{self._name}/{version}", is_new=is_new, tracking_uri=self._target.shown)
+                # The trial's run shows the scores of its own weights, so other weights belong to the sweep's run.
+                own_run = runs.get(run_key(record)) if weights.record is record else None
+                run = own_run or runs[PARENT_KEY]
+                number = registry.add_version(
+                    adapter, self._name, content, run_id=run.id, description=description, tags=tags
+                )
+        return self._version(number, is_new=True)
+
+    def _version(self, number: str, is_new: bool) -> RegisteredVersion:
+        return RegisteredVersion(uri=f"models:/{self._name}/{number}", is_new=is_new, tracking_uri=self._target.shown)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[tuple["MlflowAdapter", dict[str, TrackedRun]]]:

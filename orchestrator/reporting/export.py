@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.core.errors import SpecError, SweepError
+from orchestrator.core.evaluation import TEST
 from orchestrator.core.formatting import printable
 from orchestrator.core.scoring.ranking import Ranking
 from orchestrator.core.scoring.standing import Tier, score_trial
 from orchestrator.core.trial_record import TrialRecord
-from orchestrator.core.values import format_value
+from orchestrator.core.values import digest, format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.outcomes.weights import Weights, scoring_weights
 from orchestrator.reporting.exported_config import ExportedConfig, exported_config
+from orchestrator.reporting.exported_evaluations import describe_test
 from orchestrator.reporting.provenance import provenance, stage_rows
 from orchestrator.reporting.trial_spec import StandaloneSpec
 from orchestrator.spec import loading
@@ -51,9 +53,7 @@ class Export:
         self.outcome = outcome
         self.folder = None if folder is None else Path(os.path.abspath(folder.expanduser()))
         self.notes: list[str] = []
-        self.record = _find_winner(outcome) if trial is None else outcome.find(trial)
-        if trial in (None, "best") and len(outcome.ranking.blocks) > 1:
-            self.notes.append(_note_on_blocks(outcome))
+        self.record = _find_winner(outcome) if trial in (None, "best") else outcome.find(trial)
         self._scored = score_trial(self.record, outcome.objectives)
         if self._scored.report is None:
             raise SpecError(f"Trial {self.record.id} is {self.record.state} and has no score. Choose another.")
@@ -88,10 +88,21 @@ class Export:
         """The name of the folder in which the trial is trained again."""
         return self.record.id
 
+    def identity(self, stored: Weights | None) -> str:
+        """Return a text that is the same whenever this result is exported, even if its weights are trained again."""
+        report = stored.report if stored else self.report
+        return digest([self.record.id, report.step, report.time])
+
     def describe(self, weights: Weights | None) -> list[str]:
         """Return the sentences that say what is exported."""
         scores = ", ".join(f"{metric} = {score!r}" for metric, score in self.outcome.scores(self._scored).items())
-        return [f"Trial {self.record.id} of {self.outcome.name}: {scores} at step {self.report.step}."]
+        origin = f"Trial {self.record.id} of {self.outcome.name}: {scores} at step {self.report.step}."
+        return [origin, *self.test_score(weights)]
+
+    def test_score(self, weights: Weights | None) -> list[str]:
+        """Return a sentence with the score of the exported weights on the test rows, or nothing if there is none."""
+        test = weights.record.evaluations_of(weights.report).get(TEST) if weights else None
+        return [describe_test(test, self.outcome.metrics)] if test and test["metrics"] else []
 
     def stored_weights(self, required: bool = True) -> Weights | None:
         """Return the stored weights that go with the score, or None if the trial's code saved none for it.
@@ -157,8 +168,8 @@ class Export:
         if weights is None:
             raise SweepError(f"Retraining ended as {record.state}, without weights. {record.error or ''}".strip())
         for metric in self.outcome.metrics:
-            before = self.report.metrics[metric]
-            after = weights.report.metrics.get(metric, math.nan)
+            before = self.record.metrics_of(self.report)[metric]
+            after = record.metrics_of(weights.report).get(metric, math.nan)
             if not math.isclose(before, after, rel_tol=SAME_SCORE_TOLERANCE):
                 self.notes.append(
                     f"Retraining gave {metric} = {format_value(after)}, where the sweep had {format_value(before)}."
@@ -228,6 +239,11 @@ class Export:
         yield from self._staleness_caveats()
         if self._scored.breaks_constraints:
             yield f"Trial {record.id} breaks objective.constraints."
+        if record.fold is not None:
+            yield (
+                f"Trial {record.id} trained without the rows of fold {record.fold}, and its score is of those alone. "
+                "--refit trains its settings on all rows."
+            )
         if len(self._stages) > 1:
             yield f"Its values changed in mid-run. {SPEC} replays that, and {CHANGES} lists each stage."
             last_change_step = self._stages[-1]["from_step"]
@@ -339,7 +355,11 @@ class Export:
 
 
 def _find_winner(outcome: SweepOutcome) -> TrialRecord:
-    """Return a sweep's best trial. Raises SweepError if it has none."""
+    """Return a sweep's best trial. Raises SweepError if it has none, and SpecError if each block has its own."""
+    blocks = outcome.ranking.blocks
+    if len(blocks) > 1 and any(block.best for block in blocks):
+        choices = "".join(f"\n  {_describe_winner(outcome, block)}" for block in blocks)
+        raise SpecError(f"{outcome.name} has `blocks`, so it has no single winner. Choose one block's:{choices}")
     if outcome.best is not None:
         return outcome.find(outcome.best)
     nearest = next((scored for scored in outcome.ranking.order if scored.tier is Tier.INFEASIBLE), None)
@@ -353,16 +373,11 @@ def _find_winner(outcome: SweepOutcome) -> TrialRecord:
     raise SweepError(f"No trial of {outcome.name} has a score, so there is nothing to export.")
 
 
-def _note_on_blocks(outcome: SweepOutcome) -> str:
-    """Return the note that says of which block the winner is, and which trials have won the others."""
-
-    def block_name(block: Ranking) -> str:
-        values = outcome.replicates.grid.block_values(block.order[0].trial.params)
-        return " ".join(f"{key}={format_value(value)}" for key, value in values.items())
-
-    own_block, *other_blocks = outcome.ranking.blocks
-    winners = [f"{block.best.trial.id if block.best else 'none'} for {block_name(block)}" for block in other_blocks]
-    return f"This is the winner for {block_name(own_block)}. --trial exports another block's: {', '.join(winners)}."
+def _describe_winner(outcome: SweepOutcome, block: Ranking) -> str:
+    """Return a block's values with the option that exports its winner."""
+    values = outcome.replicates.grid.block_values(block.order[0].trial.params)
+    name = " ".join(f"{key}={format_value(value)}" for key, value in values.items())
+    return f"{name}: --trial {block.best.trial.id}" if block.best else f"{name}: no winner"
 
 
 def _other_step_caveat(weights: Weights) -> str:

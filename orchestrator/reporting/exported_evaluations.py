@@ -1,12 +1,14 @@
-"""Finds the keys of a trial's exported spec that belong to its evaluations, and so are not in its configuration."""
+"""Finds what an export holds of a trial's evaluations: their keys, which its configuration lacks, and its test score."""
 
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from orchestrator.core.evaluation import TEST
+from orchestrator.core.records import Evaluation
 from orchestrator.core.trial_record import TrialRecord
-from orchestrator.core.values import flatten
+from orchestrator.core.values import flatten, format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 
 PROGRAM_KEYS = ("command", "function", "metrics.patterns")  # those that an entry of `evaluate` has
@@ -28,6 +30,20 @@ def resolved_test_data(outcome: SweepOutcome, record: TrialRecord) -> Any:
     scored = [trial for trial in (record, *outcome.records) if TEST in trial.evaluations]
     alike = next((trial for trial in scored if data_set_of(trial) == data_set_of(record)), None)
     return flatten(alike.evaluations[TEST]["config"]).get(key) if alike else None
+
+
+def describe_test(test: Evaluation, objective_metrics: Sequence[str]) -> str:
+    """Return a sentence with the test metrics that match the objectives, or with all of them if none does."""
+    of_objectives = [f"{TEST}/{metric.partition('/')[2]}" for metric in objective_metrics]
+    names = [name for name in of_objectives if name in test["metrics"]] or list(test["metrics"])
+    scores = []
+    for name in names:
+        score = f"{name} = {format_value(test['metrics'][name])}"
+        if name in test["intervals"]:
+            low, high = map(format_value, test["intervals"][name])
+            score += f" (95% interval {low} to {high})"
+        scores.append(score)
+    return f"These weights have {', '.join(scores)}, on {test['sample'] or 'the test rows'}."
 
 
 def deciding_programs(outcome: SweepOutcome, record: TrialRecord) -> dict[str, Any]:

@@ -50,6 +50,7 @@ def provenance(
     ]
     document |= {
         "seed": record.seed,
+        "fold": record.fold,
         "objective": objectives,
         "score": outcome.score(scored.losses),
         **_report_facts(outcome.history, record, scored.report),
@@ -74,6 +75,7 @@ def as_refit(document: dict[str, Any], weights: Weights, note: str) -> dict[str,
     own_facts = {
         **_report_facts(weights.outcome.history, record, weights.report),
         "evaluations": _evaluation_facts(record, weights.report),
+        "fold": None,
         "inputs": record.inputs,
         "config": record.config,
         "runs": _runs_that_trained(weights.outcome.history, record),

@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.core.errors import SpecError, SweepError
 from orchestrator.core.evaluation import TEST
-from orchestrator.core.values import flatten, format_value, is_within, nest
+from orchestrator.core.values import digest, flatten, is_within, nest
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.outcomes.weights import Weights
 from orchestrator.reporting.export import Export
@@ -40,6 +40,10 @@ class Refit(Export):
     @property
     def scratch_name(self) -> str:
         return f"{self.record.id}-refit"
+
+    def identity(self, stored: Weights | None) -> str:
+        stopping_point = flatten(self.spec).get(self._recipe.keys.hard_stop or "")
+        return digest([super().identity(stored), "refit", stopping_point])
 
     def _refusal(self, reason: str) -> SpecError:
         return SpecError(f"Trial {self.record.id} cannot be refitted. {reason}")
@@ -96,7 +100,7 @@ class Refit(Export):
         return super().retraining_spec(store) | {"checkpoints": self.spec.get("checkpoints", {"save": "best"})}
 
     def retrained_weights(self, retraining: SweepOutcome) -> Weights:
-        """Return the last weights of the refit, and add a note on its test score. Raises SweepError if it has none."""
+        """Return the last weights of the refit. Raises SweepError if it has none."""
         record = retraining.ranking.order[0].trial
         last_saved = next((report for report in reversed(record.reports) if report.weights), None)
         weights = Weights.of(retraining, record, last_saved) if last_saved else None
@@ -111,22 +115,6 @@ class Refit(Export):
         assert weights
         origin = f"A refit of trial {self.record.id} of {self.outcome.name} on all rows, to step {weights.report.step}."
         return [origin, *self.test_score(weights)]
-
-    def test_score(self, weights: Weights) -> list[str]:
-        """Return a sentence with the score of the refit's weights on the test rows, or nothing if there is none."""
-        test = weights.record.evaluations_of(weights.report).get(TEST)
-        if not test or not test["metrics"]:
-            return []
-        of_objectives = [f"{TEST}/{metric.partition('/')[2]}" for metric in self.outcome.metrics]
-        names = [name for name in of_objectives if name in test["metrics"]] or list(test["metrics"])
-        scores = []
-        for name in names:
-            score = f"{name} = {format_value(test['metrics'][name])}"
-            if name in test["intervals"]:
-                low, high = map(format_value, test["intervals"][name])
-                score += f" (95% interval {low} to {high})"
-            scores.append(score)
-        return [f"The refit has {', '.join(scores)}, on {test['sample'] or 'the test rows'}."]
 
     def _spec_caveats(self) -> Iterator[str]:
         yield from self._staleness_caveats()

@@ -94,6 +94,7 @@ class SyncNote(TypedDict, total=False):
     listing: str  # a digest of its name, and of whether it is ranked: its trial lies in the latest search space
     shared: bool  # it has the tag `sweep.shared`, which says that another trial trained its first steps
     aside: bool  # its trial has been refreshed, and its results are in an archived sweep
+    evaluated: dict[str, tuple[str, int]]  # by an evaluation's name, a digest of its result and its metrics' step
     store: str | None  # only for the parent run: the address that it was last written from
     host: str | None  # and the machine
 

@@ -30,9 +30,8 @@ def push_parent_run(sweep: TrackedSweep, last: bool) -> None:
                 adapter.put(run, Path(path))
     except Refused as error:
         sweep.record_refusal(PARENT_KEY, "files", f"the files of the parent run: {error}")
-    adapter.write(
-        run, points=[], params={}, tags={**_parent_tags(sweep, outcome), DESCRIPTION_TAG: _description(sweep)}
-    )
+    tags = _parent_tags(sweep, outcome) | {DESCRIPTION_TAG: _description(sweep)}
+    adapter.write(run, points=[], params={}, tags=tags)
 
     score_columns = [f"best/{objective.metric}" for objective in outcome.objectives]
     with contextlib.suppress(Refused):  # saving the table takes the right to edit the experiment, and is optional

@@ -1,4 +1,4 @@
-"""Writes what is new of one trial to its run: reports, score, params, files, status and tags, but no logged values."""
+"""Writes what is new of one trial to its run. That is everything but its logged values."""
 
 import math
 import time
@@ -10,6 +10,7 @@ from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import digest, flatten
 from orchestrator.tracking import naming
 from orchestrator.tracking.adapter import RUN_NAME_TAG, Point, SyncNote, TrackedRun
+from orchestrator.tracking.evaluations import EvaluationUpdate
 from orchestrator.tracking.points import count_logged_after, to_milliseconds
 from orchestrator.tracking.tracked_sweep import TrackedSweep, logs_synced, status_of
 from orchestrator.tracking.trial_files import push_trial_files
@@ -85,14 +86,16 @@ class _RunUpdate:
         self._scoring_report = scored.report
         self._scores = _scores_for_sorting(scored, objectives, is_archived=bool(archived_sweep))
         self._scores_digest = digest(self._scores)
+        self._evaluations = EvaluationUpdate(trial, scored.report, self._old_note.get("evaluated", {}))
 
     def is_needed(self) -> bool:
-        """Tell whether the run lacks records or files, or has another score, name or place in the ranking."""
+        """Tell whether the run lacks records or files, or has another score, evaluation, name or place in the ranking."""
         return (
             self._records_synced != self._trial.count
             or self._files_synced != self._records_synced
             or self._scores_digest != self._old_note.get("scores")
             or self._listing_digest != self._old_note.get("listing")
+            or bool(self._evaluations.tags)
         )
 
     def write(self) -> None:
@@ -126,12 +129,16 @@ class _RunUpdate:
         note["step"] = score_points[0].step if score_points else self._old_note.get("step", -1)
         note["status"] = status
         note["listing"] = self._listing_digest
+        if self._evaluations.note:
+            note["evaluated"] = self._evaluations.note
         if self._archived_sweep:
             note["aside"] = True
         if not self._old_note:
             note["most"] = sweep.job.max_points
         run.synced = note
-        sweep.adapter.write(run, points + score_points, params, tags)
+        sweep.adapter.write(
+            run, points + score_points + self._evaluations.points, params, tags | self._evaluations.tags
+        )
 
     def _score_points(self) -> list[Point]:
         """Return the points for a score that has changed.

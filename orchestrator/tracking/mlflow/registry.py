@@ -1,21 +1,17 @@
 """Registers a sweep's weights in MLflow's model registry."""
 
-import xxhash
 from mlflow.exceptions import MlflowException
 
-from orchestrator.core.values import digest
 from orchestrator.tracking.mlflow.adapter import MlflowAdapter
 from orchestrator.tracking.models import ModelContent, TrackedModel
 
 EXPORTED_MODEL = "exported"  # the name of a logged model that was made only to be registered
-FINGERPRINT_TAG = "sweep.fingerprint"
-FINGERPRINT_LENGTH = 32
-BYTES_PER_READ = 2**22
+IDENTITY_TAG = "sweep.export"
 
 
-def find_version(adapter: MlflowAdapter, name: str, fingerprint: str) -> str | None:
-    """Return the number of the version under a name that has the weights with this fingerprint, if there is one."""
-    query = f"name = '{name}' AND tags.`{FINGERPRINT_TAG}` = '{fingerprint}'"
+def find_version(adapter: MlflowAdapter, name: str, identity: str) -> str | None:
+    """Return the number of the version under a name that holds the export with this identity, if there is one."""
+    query = f"name = '{name}' AND tags.`{IDENTITY_TAG}` = '{identity}'"
     versions = adapter.connection.search("search_model_versions", query)
     return next((str(version.version) for version in versions), None)
 
@@ -42,13 +38,3 @@ def _logged_model(adapter: MlflowAdapter, run_id: str, content: ModelContent) ->
     models = adapter.models()
     held = (model for model in models.find() or () if model.key == content.key and model.run_id == run_id)
     return next(held, None) or models.add(EXPORTED_MODEL, run_id, content)
-
-
-def fingerprint_of(content: ModelContent) -> str:
-    """Return a digest of a model's tensors and of the trial whose settings go with them."""
-    hasher = xxhash.xxh3_128()
-    for path in sorted(content.weights.rglob("*.safetensors")):
-        with open(path, "rb") as file:
-            while block := file.read(BYTES_PER_READ):
-                hasher.update(block)
-    return digest([content.trial, hasher.hexdigest()], FINGERPRINT_LENGTH)
