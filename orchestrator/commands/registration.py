@@ -44,8 +44,8 @@ class Registration:
             )
         if not outcome.recipe.serves_model:
             raise SpecError(
-                f"The recipe {outcome.recipe.name} does not say how its weights make predictions, so they are no MLflow "
-                "model. Export them with --to, and log them with MLflow's flavor for your library."
+                f"The recipe {outcome.recipe.name} does not say how its weights make predictions, so they are no "
+                "MLflow model. Export them with --to, and log them with MLflow's flavor for your library."
             )
         if not tracking.enabled:
             raise SpecError(

@@ -1,4 +1,4 @@
-"""Finds what an export holds of a trial's evaluations: their keys, which its configuration lacks, and its test score."""
+"""Finds what an export holds of a trial's evaluations: the keys that ask for them, and its test score."""
 
 import os
 import re

@@ -89,7 +89,7 @@ class _RunUpdate:
         self._evaluations = EvaluationUpdate(trial, scored.report, self._old_note.get("evaluated", {}))
 
     def is_needed(self) -> bool:
-        """Tell whether the run lacks records or files, or has another score, evaluation, name or place in the ranking."""
+        """Tell whether the run lacks records, files or evaluations, or has another score, name or listing."""
         return (
             self._records_synced != self._trial.count
             or self._files_synced != self._records_synced
