@@ -76,7 +76,10 @@ def run(
         KeyboardInterrupt: Ctrl-C was pressed. The trials are paused first, and the same call resumes them.
         SystemExit: Another signal, such as SIGTERM, paused the sweep.
     """
-    return Results(run_to_end(Chain(spec, overrides), address, progress, refresh, accept_changes))
+    outcome = run_to_end(
+        spec, overrides, address=address, progress=progress, refresh=refresh, accept_changes=accept_changes
+    )
+    return Results(outcome)
 
 
 def results(spec: Source, overrides: Overrides = ()) -> Results:

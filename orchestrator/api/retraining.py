@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 
 from orchestrator.api.running import run_to_end
-from orchestrator.chains.chain import Chain
 from orchestrator.core.records import Pin
 from orchestrator.outcomes.weights import Weights
 from orchestrator.reporting.export import Export
@@ -31,5 +30,5 @@ def retrained_weights(export: Export, address: str | None = None) -> Iterator[We
         for name, commit in missing_pins:
             journal.emit(Pin(name=name, of="", commit=commit))  # the history keeps no repository name for `of`
         journal.flush()
-    yield export.retrained_weights(run_to_end(Chain(spec, ()), address))
+    yield export.retrained_weights(run_to_end(spec, address=address))
     sweep_store.files.delete(folder)

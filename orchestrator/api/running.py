@@ -5,17 +5,24 @@ import signal
 from orchestrator.chains.chain import Chain
 from orchestrator.core.errors import SweepError
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
+from orchestrator.spec.merging import Overrides, Source
 
 
 def run_to_end(
-    chain: Chain, address: str | None, progress: bool = True, refresh: bool = True, accept_changes: bool = False
+    spec: Source,
+    overrides: Overrides = (),
+    *,
+    address: str | None,
+    progress: bool = True,
+    refresh: bool = True,
+    accept_changes: bool = False,
 ) -> SweepOutcome:
-    """Run a chain of sweeps, and return the outcome of its last. `orchestrator.run` describes arguments and errors."""
+    """Run a spec, and return its sweep's outcome. `orchestrator.run` describes arguments and errors."""
     from orchestrator.cluster import launch
     from orchestrator.driver.stale_trials import OnStale
 
     on_stale = OnStale.from_options(refresh, accept_changes)
-    ending = launch.run(chain, address, progress, on_stale=on_stale)
+    ending = launch.run(Chain(spec, overrides), address, progress, on_stale=on_stale)
     if ending.signal == signal.SIGINT:
         raise KeyboardInterrupt
     if ending.signal:

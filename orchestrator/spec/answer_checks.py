@@ -101,7 +101,7 @@ class AnswerChecker:
     def _check_folds(self) -> None:
         """Refuse folds that would all run alike, since the trial is never given its own."""
         for trial in self._spec.with_code.values():
-            remedy = trial.recipe.how_to_pass_fold(trial.config, trial.inputs) if trial.folds else None
+            remedy = trial.recipe.how_to_pass_fold(trial.config, trial.inputs) if self._spec.folds else None
             if remedy and not trial.refers_to_fold:
                 self._refuse("folds", f"folds: every fold would run alike. {remedy}")
 

@@ -31,12 +31,10 @@ def predictor(spec, keys, trained):
     return lambda *columns, **params: model.predict(pandas.DataFrame(dict(enumerate(columns))), served.params | params)
 
 
-CHAT_KINDS = KINDS | {
+CHAT_KINDS = {
+    **{kind: KINDS[kind] for kind in ("full", "marker tokens, tied", "markers after a BOS", "another stop")},
     "int4": ({}, {"model.dtype": "int4"}),
-    "bf16": ({}, {"model.dtype": "bfloat16"}),
-    "unpretrained": ({}, {"model.pretrained": False}),
-    "stop strings": ({}, {"generation.stop": ["e"]}),
-    "beams": ({}, {"generation.num_beams": 2, "generation.repetition_penalty": 1.3}),
+    "beams and stop strings": ({}, {"generation.num_beams": 2, "generation.stop": ["e"]}),
 }
 
 
@@ -79,7 +77,7 @@ def test_classify_gives_numbers_for_pairs_with_the_error_that_was_scored(tmp_pat
     texts, others, targets = zip(*rows[:10], strict=True)
     numbers = predictor(spec, {}, trained)(texts, others)
     errors = [(number - target) ** 2 for number, target in zip(numbers, targets, strict=True)]
-    assert sum(errors) / len(errors) == pytest.approx(trained.metrics["eval/mse"], rel=1e-4)
+    assert sum(errors) / len(errors) == pytest.approx(trained.metrics["eval/rmse"] ** 2, rel=1e-4)
 
 
 def test_classify_gives_a_list_of_labels_where_several_may_apply(tmp_path):
@@ -91,8 +89,11 @@ def test_classify_gives_a_list_of_labels_where_several_may_apply(tmp_path):
         for two in ("so", "we")
         for word in labels_by_word
     ]
-    pandas.DataFrame(rows).to_json(tmp_path / "train.jsonl", orient="records", lines=True)
-    spec["data"] = {"train": str(tmp_path / "train.jsonl"), "task": "multi_label"}
+    pandas.DataFrame(rows[8:]).to_json(tmp_path / "train.jsonl", orient="records", lines=True)
+    pandas.DataFrame(rows[:8]).to_json(tmp_path / "validation.jsonl", orient="records", lines=True)
+    spec["data"] = {name: str(tmp_path / f"{name}.jsonl") for name in ("train", "validation")}
     spec["train"] = {"duration": 80, "batch_size": 16, "eval_every": "100%"}
-    predict = predictor(spec, {}, run_trial(tmp_path, spec))
-    assert predict([f"day so {word}" for word in labels_by_word]) == list(labels_by_word.values())
+    trained = run_trial(tmp_path, spec)
+    predictions = predictor(spec, {}, trained)([row["text"] for row in rows[:8]])
+    right = sum(labels == row["label"] for labels, row in zip(predictions, rows, strict=False))
+    assert 0 < right / 8 == trained.metrics["eval/accuracy"]

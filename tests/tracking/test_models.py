@@ -18,7 +18,6 @@ from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.adapter import Job, ignore_news
 from orchestrator.tracking.follower import Follower
 from orchestrator.tracking.mlflow.adapter import MlflowAdapter
-from orchestrator.tracking.mlflow.target import target
 from tests.support import piped, samples
 from tests.support.in_process import sweep
 
@@ -48,9 +47,8 @@ class Tracked:
         return MlflowClient(self.uri)
 
     def run(self, name, keys):
-        spec = piped.spec_in(self.folder, {**keys, "tracking": True}, name)
         piped.run_sweep(self.folder, {**keys, "tracking": True}, name)
-        job = Job(store=self.store, name=name, uri=target(spec.settings.tracking, self.store).uri, experiment=name)
+        job = Job(store=self.store, name=name, uri=self.uri, experiment=name)
         Follower(SweepStore(self.store, name), MlflowAdapter(job, ignore_news), job, ignore_news).push(last=True)
         return orchestrator.results(f"{self.store}/{name}")
 
@@ -67,8 +65,8 @@ def tracked(tmp_path_factory):
 def without_ray_or_writer(tmp_path, monkeypatch):
     """Retraining runs on piped workers, and MLflow is up to date already."""
 
-    def run_to_end(chain, address):
-        return piped.run_chain(tmp_path, chain.source)[0].results
+    def run_to_end(spec, address):
+        return piped.run_chain(tmp_path, spec)[0].results
 
     monkeypatch.setattr(retraining, "run_to_end", run_to_end)
     monkeypatch.setattr("orchestrator.commands.mlflow_sync.catch_up", lambda store, tracking: None)
@@ -127,13 +125,13 @@ def test_each_recipes_winner_predicts_without_our_package(tracked, tmp_path):
 
 
 def test_a_winner_is_registered_once_and_outlives_its_successor_and_its_sweep(tracked, tmp_path):
-    def run(*rates):
-        results = tracked.run("growing", classifier(tmp_path, list(rates)))
-        return results.best
+    def run(*steps):
+        keys = {"space": {"train.duration": list(steps)}, "objective": {"maximize": "train/tokens"}}
+        return tracked.run("growing", samples.classify(tmp_path) | {"train": {"batch_size": 7}} | keys).best
 
     address = f"{tracked.store}/growing"
-    first = run(0.00001)
-    second = run(0.00001, 0.001)
+    first = run(1)
+    second = run(1, 2)
     assert [model.tags["sweep.trial"] for model in tracked.models("growing")] == [second] != [first]
 
     assert f"Registered trial {second} of growing as models:/kept/1" in sweep("export", address, "--register=kept").out
@@ -141,7 +139,7 @@ def test_a_winner_is_registered_once_and_outlives_its_successor_and_its_sweep(tr
     assert f"Already registered trial {second} of growing as models:/kept/1" in again.out
     assert (tmp_path / "out/model.safetensors").exists()
 
-    third = run(0.00001, 0.001, 0.02)
+    third = run(1, 2, 3)
     assert orchestrator.results(address).export(register="kept") == "models:/kept/2"
     assert {model.tags["sweep.trial"] for model in tracked.models("growing")} == {second, third}
 
@@ -153,7 +151,7 @@ def test_a_winner_is_registered_once_and_outlives_its_successor_and_its_sweep(tr
 
 
 def test_a_refit_trains_on_all_rows_to_the_winners_step_and_is_registered_once(tracked, tmp_path, monkeypatch):
-    spec = classifier(tmp_path, [0.02]) | {"objective": {"maximize": "eval/loss"}}  # so that the first report wins
+    spec = classifier(tmp_path, [0.02]) | {"objective": {"minimize": "train/tokens"}}  # so that the first report wins
     spec["train"] = {"duration": "2 epochs", "batch_size": 15, "eval_every": "1 epoch"}
     results = tracked.run("refitted", spec)
     assert results.trials[0]["step"] == 6
