@@ -36,6 +36,7 @@ SLOW_PATHS = (
     "tests/recipes/test_field_data.py",
     "tests/recipes/test_gpt.py",
     "tests/recipes/test_labels.py::test_each_task_learns",
+    "tests/recipes/test_mlflow_loaders.py",
     "tests/recipes/test_mup.py",
     "tests/recipes/test_sources.py",
     "tests/results/test_export.py",
@@ -45,6 +46,7 @@ SLOW_PATHS = (
     "tests/sharing/test_own_code.py",
     "tests/test_gpu_benchmark.py",
     "tests/tracking/test_database.py",
+    "tests/tracking/test_models.py",
     "tests/tracking/test_ui.py",
     "tests/training/",
 )

@@ -97,7 +97,7 @@ class Export:
         """Return the sentences that say what is exported."""
         scores = ", ".join(f"{metric} = {score!r}" for metric, score in self.outcome.scores(self._scored).items())
         origin = f"Trial {self.record.id} of {self.outcome.name}: {scores} at step {self.report.step}."
-        return [origin, *self.test_score(weights)]
+        return [origin, "That is the selecting score, which flatters a winner.", *self.test_score(weights)]
 
     def test_score(self, weights: Weights | None) -> list[str]:
         """Return a sentence with the score of the exported weights on the test rows, or nothing if there is none."""
