@@ -55,7 +55,7 @@ def results(
         sys.stdout.buffer.write(tabular.to_csv(outcome).encode(errors="backslashreplace"))
         sys.stdout.buffer.flush()
     elif table_format:
-        _require_trials(outcome)
+        require_trials(outcome)
         metrics = [name.strip() for name in (columns or "").split(",") if name.strip()]
         write = markup.markdown if table_format is TableFormat.MARKDOWN else markup.latex
         print("\n\n".join(write(table) for table in paper_tables(outcome, metrics, rows)), flush=True)
