@@ -1,0 +1,47 @@
+"""Exports of sweeps whose objective is evaluated, or whose folds go to a function."""
+
+import shutil
+
+import pytest
+
+from orchestrator.api import retraining
+from tests.results.ledgers import read_json
+from tests.results.test_export import exported
+from tests.support import in_process, piped
+
+COMMAND = """
+    import pathlib, sys
+
+    print(f"accuracy={int(pathlib.Path(sys.argv[1], 'weights.txt').read_text()) / 10}")
+"""
+FOLDS = """
+    def main(params, trial):
+        held_out = str(trial.fold)
+        trial.report({"loss": params["x"]}, save=lambda folder: (folder / "held_out.txt").write_text(held_out))
+"""
+
+
+@pytest.fixture(autouse=True)
+def retraining_without_ray(tmp_path, monkeypatch):
+    monkeypatch.setattr(retraining, "run_to_end", lambda spec, address: piped.run_chain(tmp_path, spec)[0].results)
+
+
+@pytest.mark.parametrize("program", [{"function": "bench.py:score"}, {"command": ["python", "judge.py", "{weights}"]}])
+def test_an_evaluated_objective_is_scored_again_from_another_folder(folder, sweep, monkeypatch, program):
+    folder.write("judge.py", COMMAND)
+    results = sweep.run({"evaluate": {"bench": program}, "objective": {"maximize": "bench/accuracy"}})
+    shutil.rmtree(results.trials[0]["checkpoint"])
+    (folder.folder / "elsewhere").mkdir()
+    monkeypatch.chdir(folder.folder / "elsewhere")
+    ended = in_process.sweep("export", results.outcome.store.address, "--retrain", "--to", "out")
+    assert "Retraining gave" not in ended.err and "will not reproduce" not in ended.err
+    provenance = read_json("out/provenance.json")
+    assert provenance["score"] == provenance["evaluations"]["bench"]["metrics"]["bench/accuracy"] == 0.3
+    assert provenance["weights"]["retrained"]
+
+
+def test_a_function_is_refitted_without_a_fold(folder, sweep):
+    folder.write("train.py", FOLDS)
+    results = sweep.run({"folds": 2, "evaluate": None, "space": {"params.x": [1, 2]}})
+    trial, _ = exported(results, folder.folder / "out", refit=True)
+    assert (trial.config.params["x"], folder.lines("out/held_out.txt")) == (1, ["None"])
