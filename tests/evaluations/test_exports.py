@@ -1,13 +1,15 @@
-"""Exports of sweeps whose objective is evaluated, or whose folds go to a function."""
+"""Exports of sweeps whose objective is evaluated, whose folds go to a function, or that have test rows."""
 
+import csv
 import shutil
 
 import pytest
 
+import orchestrator
 from orchestrator.api import retraining
 from tests.results.ledgers import read_json
 from tests.results.test_export import exported
-from tests.support import in_process, piped
+from tests.support import in_process, piped, samples
 
 COMMAND = """
     import pathlib, sys
@@ -45,3 +47,24 @@ def test_a_function_is_refitted_without_a_fold(folder, sweep):
     results = sweep.run({"folds": 2, "evaluate": None, "space": {"params.x": [1, 2]}})
     trial, _ = exported(results, folder.folder / "out", refit=True)
     assert (trial.config.params["x"], folder.lines("out/held_out.txt")) == (1, ["None"])
+
+
+def test_a_refit_of_folds_is_scored_on_the_test_rows(folder):
+    spec = samples.classify(folder.folder)
+    with open("test.csv", "w", newline="") as file:
+        rows = [(f"so so {text}", label) for text, label in samples.labelled_rows(12, seed=1)]
+        csv.writer(file).writerows([("text", "label"), *rows])
+    spec["data"]["test"] = "test.csv"
+    address = piped.run_sweep(folder.folder, spec | {"folds": 2}).outcome.store.address
+    results = orchestrator.results(address)
+
+    trial, notes = exported(results, folder.folder / "fold")
+    assert trial.id == results.best and "lacks" not in notes
+    assert str(folder.folder / "test.csv") in (folder.folder / "fold/spec.yaml").read_text()
+
+    ended = in_process.sweep("export", address, "--refit", "--to", "whole")
+    provenance = read_json("whole/provenance.json")
+    own, selected = (facts["evaluations"]["test"]["metrics"] for facts in (provenance, provenance["selection"]))
+    assert own["test/loss"] != selected["test/loss"]
+    assert "These weights have test/" in ended.out and "95% interval" in ended.out
+    assert provenance["fold"] is None and provenance["config"]["data"]["train_on_validation"]
