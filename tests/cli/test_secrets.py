@@ -26,6 +26,9 @@ PROGRAM = """
         for piece in (os.environ["GIVEN"][:9], os.environ["GIVEN"][9:] + "\\n"):
             os.write(2, piece.encode())
             time.sleep(0.05)
+            if __name__ == "__main__":  # a script's other pipe comes in between
+                print("between", flush=True)
+                time.sleep(0.05)
         descriptor, _ = tempfile.mkstemp(dir=folder, suffix=".pt")  # only its owner can read it
         os.write(descriptor, b"weights")
         os.close(descriptor)

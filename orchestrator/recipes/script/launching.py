@@ -135,6 +135,7 @@ def _start(
         environment,
         script=config.script,
         interactive=options.debug,
+        secrets=trial.context.secrets,
         separates_ranks=is_alone,
     )
 

@@ -6,9 +6,12 @@ import re
 import select
 import sys
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from orchestrator.core.redacted_stream import RedactedBytes, StreamRedactor
+from orchestrator.core.redaction import Redactor
 from orchestrator.recipes.script.failure_cause import TAIL_LINES
 from orchestrator.trial.startup import script_process
 
@@ -61,6 +64,8 @@ class _Pipe:
     is_first_rank: bool
     last_lines: deque[str]  # a rank's two pipes share them
     decoder: LineDecoder = field(default_factory=LineDecoder)
+    # Shows the output at once. Secrets are hidden before another pipe's output can come between their pieces.
+    terminal: RedactedBytes | None = None
 
 
 class OutputPipes:
@@ -71,12 +76,16 @@ class OutputPipes:
         lines_before_failure: For each process that has failed, by its id, the last lines that its rank had printed.
     """
 
-    def __init__(self, stdout: int, stderr: int, folder: str, interactive: bool) -> None:
-        """Take over two reading ends. Other ranks make their pipes in `folder`. `interactive` shows output at once."""
+    def __init__(self, stdout: int, stderr: int, folder: str, interactive: bool, secrets: Mapping[str, str]) -> None:
+        """Take over two reading ends. Other ranks make their pipes in `folder`.
+
+        `interactive` shows the output at once, without these secrets.
+        """
         self.last_lines: deque[str] = deque(maxlen=TAIL_LINES)
         self.lines_before_failure: dict[int, list[str]] = {}
         self._folder = folder
         self._is_interactive = interactive
+        self._secrets = secrets
         self._pipes: dict[int, _Pipe] = {}  # the open ones, by descriptor
         self._add_rank(stdout, stderr, is_first_rank=True)
 
@@ -111,13 +120,18 @@ class OutputPipes:
 
     def _add_rank(self, stdout: int, stderr: int, is_first_rank: bool) -> None:
         last_lines: deque[str] = deque(maxlen=TAIL_LINES)
-        self._pipes[stdout] = _Pipe(is_stderr=False, is_first_rank=is_first_rank, last_lines=last_lines)
-        self._pipes[stderr] = _Pipe(is_stderr=True, is_first_rank=is_first_rank, last_lines=last_lines)
+        for descriptor in (stdout, stderr):
+            pipe = _Pipe(is_stderr=descriptor == stderr, is_first_rank=is_first_rank, last_lines=last_lines)
+            if self._is_interactive:
+                pipe.terminal = RedactedBytes(sys.stdout.buffer, StreamRedactor(Redactor(self._secrets)))
+            self._pipes[descriptor] = pipe
 
     def _finish(self, descriptor: int) -> list[str]:
         """Close a pipe that has ended, and return its unfinished line if it has one."""
         pipe = self._pipes.pop(descriptor)
         os.close(descriptor)
+        if pipe.terminal:
+            pipe.terminal.finish()
         return self._remember(pipe, pipe.decoder.feed(b""))
 
     def _decode(self, pipe: _Pipe, data: bytes) -> list[str]:
@@ -136,9 +150,9 @@ class OutputPipes:
 
     def _decode_text(self, pipe: _Pipe, data: bytes) -> list[str]:
         """Return the lines that some output completes, without what pdb has printed."""
-        if self._is_interactive:
-            sys.stdout.buffer.write(PDB_OUTPUT.sub(rb"\1", data))
-            sys.stdout.buffer.flush()
+        if pipe.terminal:
+            pipe.terminal.write(PDB_OUTPUT.sub(rb"\1", data))
+            pipe.terminal.flush()
             data = PDB_OUTPUT.sub(b"", data)
         return self._remember(pipe, pipe.decoder.feed(data)) if data else []
 

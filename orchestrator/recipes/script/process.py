@@ -41,6 +41,7 @@ class Process:
         *,
         script: str | None = None,
         interactive: bool = False,
+        secrets: Mapping[str, str] | None = None,
         separates_ranks: bool = True,
     ) -> None:
         """Start the command.
@@ -48,6 +49,7 @@ class Process:
         Args:
             script: The file that the command runs, if that is known.
             interactive: The script reads this process's input, and its output is shown at once, so prompts appear.
+            secrets: Those of the spec, which are hidden in output that is shown at once.
             separates_ranks: The lines of ranks that a launcher in the command starts are told from those of rank 0.
         """
         stdout, scripts_stdout = os.pipe()
@@ -83,7 +85,7 @@ class Process:
         self.status: int | None = None
         self._command = command
         self._script = script
-        self._output = OutputPipes(stdout, stderr, self._records.folder, interactive)
+        self._output = OutputPipes(stdout, stderr, self._records.folder, interactive, secrets or {})
 
     def read(self, timeout: float, *wakeup_descriptors: int) -> list[OutputLines]:
         """Return the new lines, and copy them to the trial's log.
