@@ -126,9 +126,9 @@ def claims_a_win(world, analysis):
 
 
 def holds_the_truth(world, analysis):
-    """Tell whether the headline's interval holds the winner's true loss."""
-    interval = answer_of(analysis).estimate.interval
-    return interval.low <= true_loss(world, analysis) <= interval.high
+    """Tell whether the headline's interval holds the winner's true loss. A headline without one does not."""
+    estimate = answer_of(analysis).estimate
+    return estimate is not None and estimate.interval.low <= true_loss(world, analysis) <= estimate.interval.high
 
 
 class Race(NamedTuple):

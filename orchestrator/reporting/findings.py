@@ -22,7 +22,7 @@ from orchestrator.reporting.headline import MAX_TIES_NAMED
 from orchestrator.reporting.score_text import format_gap
 from orchestrator.spec.methods import SCHEDULERS
 
-MAX_METRICS_NAMED = 6
+MAX_METRICS_NAMED = 5
 
 
 @dataclass(kw_only=True)
