@@ -32,14 +32,16 @@ class HeldOut:
     def interval(self, folds: int) -> Interval | None:
         """Return the interval of the winner's true loss, or None if it has too few replicates.
 
-        A few runs often hide how noisy a configuration is, so the noise is at least that of the best contenders.
+        A few runs often hide how noisy a configuration is, so the noise is at least that of the best contenders. Those
+        are picked by their first replicate, since the ones with the best means are those that had no bad run.
         """
         winner = self.contenders[0]
         if not self.losses or len(winner) < 2:
             return None
-        repeated = [losses for losses in self.contenders if len(losses) > 1][:POOLED_CONFIGURATIONS]
-        variances = [statistics.variance(losses.values()) for losses in repeated]
-        spread = math.sqrt(max(variances[0], statistics.fmean(variances)))
+        repeated = [losses for losses in self.contenders if len(losses) > 1]
+        repeated.sort(key=lambda losses: losses[min(losses)])
+        variances = [statistics.variance(losses.values()) for losses in repeated[:POOLED_CONFIGURATIONS]]
+        spread = math.sqrt(max(statistics.variance(winner.values()), statistics.fmean(variances)))
         critical = critical_t(degrees_of_freedom(len(winner), folds), ESTIMATE_ERROR_RATE)
         half_width = critical * standard_error(spread, len(self.losses), folds)
         # The winner may be better than those that led before it.
