@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.text import Text
 
 from orchestrator.core.error_text import error_signature
-from orchestrator.core.formatting import format_duration, format_params, format_table
+from orchestrator.core.formatting import format_count, format_duration, format_params, format_table
 from orchestrator.core.records import Evaluated, Record, Report, StateChange
 from orchestrator.core.scoring.standing import ScoredTrial, score_trial
 from orchestrator.core.trial_record import ENDED, STATES, TrialRecord
@@ -171,6 +171,9 @@ class Progress(logging.Handler):
         total = max(self.planner.spec.total, len(records))
         counts["pending"] += total - len(records)
         tally = ", ".join(f"{counts[state]:,} {state}" for state in STATES if counts[state])
+        evaluating = self.planner.evaluations.under_way
+        if evaluating:
+            tally += f", {format_count(evaluating, 'evaluation')} under way"
         if not slots:
             return f"{tally}. Starting workers."
         trials_done = float(counts["failed"] + sum(counts[state] for state in ENDED))
@@ -178,7 +181,8 @@ class Progress(logging.Handler):
             trials_done += sum(record.progress for record in records if record.state in ("running", "paused"))
         seconds_left = self._estimate_seconds_left(trials_done, total)
         time_left = "" if seconds_left is None else f", about {format_duration(seconds_left)} left"
-        return f"{tally}. {counts['running']} of {slots} slots busy{time_left}."
+        busy_slots = min(counts["running"] + evaluating, max(slots, counts["running"]))
+        return f"{tally}. {busy_slots} of {slots} slots busy{time_left}."
 
     def _estimate_seconds_left(self, trials_done: float, total: int) -> float | None:
         """Return the time that the remaining trials take at the pace since the first call, if there is any pace yet."""

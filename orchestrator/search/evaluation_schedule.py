@@ -22,7 +22,9 @@ from orchestrator.search.roster import Roster
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 
-WEIGHTS_ARE_GONE = "The weights of its score are no longer stored. `sweep export --retrain` makes them again."
+WEIGHTS_ARE_GONE = (
+    "Its weights are no longer stored. Lower `top`, or run the spec that `sweep export --no-weights --trial ID` writes."
+)
 
 
 class EvaluationSchedule:
@@ -50,6 +52,11 @@ class EvaluationSchedule:
     def is_busy(self) -> bool:
         """Whether any evaluation is queued or running."""
         return bool(self._unfinished)
+
+    @property
+    def under_way(self) -> int:
+        """The number of evaluations that have left the queue, and have not ended."""
+        return sum(map(len, self._unfinished.values())) - len(self.queue)
 
     @property
     def is_finished(self) -> bool:

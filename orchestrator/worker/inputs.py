@@ -81,8 +81,6 @@ def _start_recording(
     own_parts_of_store = [
         f"{store}/{name}" for store in {storage.store, place.store} for name in (storage.sweep, CACHE_ROOT)
     ]
-    if assignment.task.evaluation:
-        own_parts_of_store += [storage.store, place.store]
     cache_folders = [os.path.expanduser(storage.cache_folder)] if storage.cache_folder else []
     variables = {**os.environ, **assignment.environment.variables}
     new_recorder = functools.partial(

@@ -39,7 +39,7 @@ def test_a_failure_is_shown_without_secrets_and_tried_again_by_the_next_run(swee
     mended, _ = run_chain(folder.folder, keys)
     winner = mended.results.find("best")
     assert mended.status == 0 and winner.evaluations["bench"]["metrics"] == {"bench/accuracy": 1}
-    assert len(folder.lines("calls")) == 3 and not winner.checkpoints
+    assert len(folder.lines("calls")) == 3
 
 
 def test_a_killed_worker_costs_an_evaluation_one_retry(sweep):

@@ -1,6 +1,7 @@
 """The real driver and real workers, joined by pipes in place of Ray. A group starts in a tenth of a second."""
 
 import contextlib
+import gc
 import math
 import os
 import threading
@@ -66,6 +67,7 @@ def _serve(rank, size, meeting, environment, pipe, notices):
     from orchestrator.worker.runner import Worker
     from orchestrator.worker.stacks import StackFile
 
+    gc.freeze()  # the worker's first collection would walk, and so copy, all that the fork server has loaded
     os.environ.update(environment)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     torch.set_num_threads(1)
