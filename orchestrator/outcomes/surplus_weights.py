@@ -90,6 +90,8 @@ class SurplusWeights:
         best = best_with_weights(ranking, ended_ids, keep, self._outcome.replicates.grid)
         best += [*ranking.order[:keep], *(ranking.pareto if keep else [])]
         best_ids = {scored.trial.id for scored in best} | self._winner_ids
+        unjudged = [*self._outcome.missing_evaluations, *self._outcome.failed_evaluations]
+        best_ids |= {scored.trial.id for scored, _ in unjudged}  # the next run needs their weights
         spares_left = self._options.most_spares
         for scored in ranking.order:
             record = scored.trial

@@ -23,7 +23,8 @@ from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 
 WEIGHTS_ARE_GONE = (
-    "Its weights are no longer stored. Lower `top`, or run the spec that `sweep export --no-weights --trial ID` writes."
+    "Its weights are no longer stored. Lower `top`, or add the evaluation to the spec that trains it again, "
+    "which `sweep export --no-weights --trial ID` writes."
 )
 
 

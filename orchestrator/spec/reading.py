@@ -17,6 +17,7 @@ from orchestrator.spec.yaml_parser import MAX_DEPTH, MAX_VALUES, TOO_DEEP
 
 MAX_BYTES = 4 * 2**20
 OVERRIDE_SOURCE = "<override>"
+FUNCTION_KEY = re.compile(r"(evaluate\.[^.]+\.)?function")
 
 
 def locate(name: str, folder: Path) -> Path:
@@ -71,11 +72,11 @@ def read_text(text: str, source: str, folder: Path) -> Node:
     return yaml_parser.parse(text, source, folder)
 
 
-def from_python(value: Any, origin: Origin, depth: int = 0) -> Node:
+def from_python(value: Any, origin: Origin, depth: int = 0, dotted_key: str = "") -> Node:
     """Return the tree of a spec or an override that was given as Python objects.
 
-    `depth` is how deep `value` lies in the spec. A callable under the top-level key `function` is replaced by an
-    importable name, for which it may be pickled into a file.
+    `depth` is how deep `value` lies in the spec, and `dotted_key` is its key. A callable that is the `function` of the
+    spec or of an evaluation is replaced by an importable name, for which it may be pickled into a file.
     """
     if depth > MAX_DEPTH:
         raise SpecError(f"{TOO_DEEP}.", origin)
@@ -86,12 +87,15 @@ def from_python(value: Any, origin: Origin, depth: int = 0) -> Node:
     elif hasattr(value, "tolist"):  # NumPy's arrays and scalars
         value = value.tolist()
 
-    if isinstance(value, Mapping):
-        if depth == 0 and callable(value.get("function")):
-            from orchestrator.spec.functions import importable_name
+    if callable(value) and FUNCTION_KEY.fullmatch(dotted_key):
+        from orchestrator.spec.functions import importable_name
 
-            value = {**value, "function": escape(importable_name(value["function"], origin))}
-        return Node({str(key): from_python(item, origin, depth + 1) for key, item in value.items()}, origin)
+        value = escape(importable_name(value, origin))
+
+    if isinstance(value, Mapping):
+        prefix = f"{dotted_key}." if depth else ""
+        children = {str(key): from_python(item, origin, depth + 1, f"{prefix}{key}") for key, item in value.items()}
+        return Node(children, origin)
     if isinstance(value, list | tuple | range):
         if len(value) > MAX_VALUES:
             raise SpecError(f"a spec may hold at most {MAX_VALUES:,} values.", origin)

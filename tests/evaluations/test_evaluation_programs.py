@@ -1,5 +1,6 @@
 """What a function and a command of `evaluate` are given, and how their results are read."""
 
+from orchestrator.outcomes.surplus_weights import SurplusWeights
 from tests.support import in_process
 
 ONE_TRIAL = {"space": {"params.x": [1]}}
@@ -120,7 +121,20 @@ def test_of_several_ranks_only_the_first_evaluates_and_the_group_goes_on(sweep, 
             return {"accuracy": 1 / (params["x"] - 2), "process": os.getpid()}
     """
     folder.write("bench.py", source)
-    sweep.run(EVERY_TRIAL | {"resources.workers": 2}, cpus=2)
+    sweep.run(EVERY_TRIAL | {"resources.workers": 2, "checkpoints.keep": 1}, cpus=2)
     assert [call for call in sweep.calls if call.startswith("bench")] == ["bench 1", "bench 2", "bench 3"]
     assert "ZeroDivisionError" in sweep.result(2)["error"] and sweep.winner == 3
+    assert sweep.with_weights == [2, 3] and not SurplusWeights(sweep.results.outcome).trials
     assert sweep.metrics(1)["bench/process"] == sweep.metrics(3)["bench/process"]
+
+
+def test_a_function_may_be_given_as_an_object_as_in_a_notebook(sweep):
+    class Scale:
+        factor = 2
+
+    def score(weights, params):
+        Scale.factor += 1
+        return {"accuracy": Scale.factor * int((weights / "weights.txt").read_text())}
+
+    sweep.run(EVERY_TRIAL | {"evaluate": {"bench": {"function": score}}})
+    assert [trial["score"] for trial in sweep.results.trials] == [9, 6, 3]
