@@ -28,12 +28,6 @@ SCRIPT = """
 """
 
 
-def test_an_objective_runs_on_every_trial_and_only_the_winner_keeps_its_weights(sweep):
-    sweep.run(BY_ACCURACY | {"checkpoints.keep": 1})
-    assert sweep.calls == ["train 1", "bench 1", "train 2", "bench 2", "train 3", "bench 3"]
-    assert [trial["score"] for trial in sweep.results.trials] == [0.3, 0.2, 0.1] and sweep.with_weights == [3]
-
-
 def test_a_constraint_rules_out_the_best_loss_and_keep_0_leaves_no_weights(sweep):
     sweep.run(FAST_ENOUGH | {"checkpoints.keep": 0})
     assert sweep.winner == 2 and sweep.with_weights == []

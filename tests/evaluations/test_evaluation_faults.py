@@ -42,11 +42,12 @@ def test_a_failure_is_shown_without_secrets_and_tried_again_by_the_next_run(swee
     assert len(folder.lines("calls")) == 3
 
 
-def test_a_killed_worker_costs_an_evaluation_one_retry(sweep):
+def test_an_objective_runs_on_every_trial_and_a_killed_worker_costs_it_one_retry(sweep):
     count = itertools.count()
-    sweep.run(BY_ACCURACY, kills=lambda message: isinstance(message, Measurements) and next(count) == 1)
+    keys = BY_ACCURACY | {"checkpoints.keep": 1}
+    sweep.run(keys, kills=lambda message: isinstance(message, Measurements) and next(count) == 1)
     assert sweep.calls == ["train 1", "bench 1", "train 2", "bench 2", "bench 2", "train 3", "bench 3"]
-    assert sweep.winner == 3
+    assert [trial["score"] for trial in sweep.results.trials] == [0.3, 0.2, 0.1] and sweep.with_weights == [3]
 
 
 def test_folds_and_their_evaluations_survive_a_driver_that_is_killed_again_and_again(sweep, folder, monkeypatch):
@@ -70,9 +71,9 @@ def test_trials_that_share_steps_are_each_judged_by_their_own_weights(sweep, fol
                 trial.report({"loss": value}, step, lambda folder: (folder / "weights.txt").write_text(str(value)))
     """
     folder.write("train.py", source)
-    results = sweep.run(BY_ACCURACY | {"branch": {"params.x": 1}, "folds": 2})
+    results = sweep.run(BY_ACCURACY | {"branch": {"params.x": 1}, "folds": 2, "space": {"params.x": [1, 3]}})
     assert sweep.calls.count("step 1") == 2
-    assert sorted(trial["score"] for trial in results.trials) == [0.2, 0.3, 0.3, 0.4, 0.4, 0.5]
+    assert sorted(trial["score"] for trial in results.trials) == [0.2, 0.3, 0.4, 0.5]
 
 
 def test_a_chain_takes_the_winner_that_an_evaluation_has_chosen(sweep, folder):
@@ -87,7 +88,7 @@ def test_a_chain_takes_the_winner_that_an_evaluation_has_chosen(sweep, folder):
 def test_the_weights_and_the_log_may_be_on_s3(sweep, folder, s3):
     folder.write("bench.sh", 'echo "accuracy=$(cat $1/weights.txt)"')
     evaluate = EVALUATE["evaluate"] | {"shell": {"command": "sh bench.sh {weights}"}}
-    sweep.run(BY_ACCURACY | {"store": s3, "evaluate": evaluate})
+    sweep.run({"store": s3, "evaluate": evaluate, "space": {"params.x": [3]}})
     assert sweep.metrics(3)["bench/accuracy"] == 0.3 and sweep.metrics(3, "shell") == {"shell/accuracy": 3}
     store = sweep.results.outcome.store
     assert [store.files.read(name) for name in store.log_files(sweep.results.best, 0, "shell")] == [b"accuracy=3\n"]

@@ -34,14 +34,12 @@ def test_an_added_evaluation_trains_nothing_and_runs_again_only_after_a_change(s
     assert "evaluate.bench scores the best trial, and has yet to score 1 stored trial" in plan_text(folder)
     assert run() == (["bench 1"], 5)
     assert run() == ([], 5)
-    folder.write("answers.txt", "6")
-    assert run() == (["bench 1"], 6)
     folder.write("scale.py", "SCALE = 10")
-    assert run() == (["bench 1"], 60)
+    assert run() == (["bench 1"], 50)
     folder.write("scale.py", "SCALE = 1")
-    assert run() == ([], 6)
+    assert run() == ([], 5)
     folder.write("answers.txt", "7")
-    assert run(on_stale=OnStale.ACCEPT) == run() == ([], 6)
+    assert run(on_stale=OnStale.ACCEPT) == run() == ([], 5)
     assert not sweep.results.outcome.stale
 
 

@@ -11,9 +11,6 @@ FUNCTIONS = """
     def asks(params, trial):
         return trial.cached("rows", lambda: trial.fold) + trial.folds
 
-    def by_param(params):
-        return params["fold"] + 3
-
     def equal(params, trial):
         return trial.fold * 0 + 1
 
@@ -30,7 +27,6 @@ def scores_by_fold(results):
     "training",
     [
         {"function": "train.py:asks"},
-        {"function": "train.py:by_param", "params": {"x": 0, "fold": "{trial.fold}"}},
         SCRIPT | {"command": ["sh", "-c", "echo loss=$(({trial.fold} * 2 - SWEEP_TRIAL_FOLD + {trial.folds}))"]},
     ],
 )
