@@ -201,5 +201,8 @@ def _time_sentences(outcome: SweepOutcome) -> Iterator[str]:
         by_device = [f"{format_duration(seconds)} on {device}" for device, seconds in used.worker_seconds.items()]
         in_trials += f" (worker time: {', '.join(by_device)})"
     yield f"Compute: {in_trials}, over {format_duration(used.wall_seconds)} of wall time."
+    evaluation_seconds = sum(record.evaluation_seconds for record in outcome.records)
+    if evaluation_seconds:
+        yield f"Evaluations took {format_duration(evaluation_seconds)} more."
     if used.busy_share is not None:
         yield f"The slots were busy for {used.busy_share:.0%} of their time."
