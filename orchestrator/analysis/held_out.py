@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from orchestrator.core.scoring.intervals import Interval, critical_t, degrees_of_freedom, standard_error
 from orchestrator.core.scoring.noise import ReplicateLosses
-from orchestrator.core.scoring.pairs import POOLED_CONFIGURATIONS
+from orchestrator.core.scoring.pairs import POOLED_CONFIGURATIONS, PairedComparisons
 
 ESTIMATE_ERROR_RATE = 0.03  # below the 5% that is promised, since a rare bad seed is missing from most samples
 
@@ -28,6 +28,12 @@ class HeldOut:
     def mean(self) -> float:
         """The estimate of the winner's loss. There must be a held-out loss."""
         return statistics.fmean(self.losses.values())
+
+    def gap_to(self, reference: "HeldOut", paired: PairedComparisons) -> Interval | None:
+        """Return the interval of this loss less another, from the replicates that both have held out."""
+        common = sorted(self.losses.keys() & reference.losses.keys())
+        own_losses = {position: self.losses[position] for position in common}
+        return paired.gap(own_losses, {position: reference.losses[position] for position in common})
 
     def interval(self, folds: int) -> Interval | None:
         """Return the interval of the winner's true loss, or None if it has too few replicates.

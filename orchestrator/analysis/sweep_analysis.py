@@ -5,6 +5,7 @@ one combination of the values of the grid axes, and holds the configurations tha
 the best configuration. A loss is a score with its sign set so that lower is better.
 """
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -92,15 +93,17 @@ class Analysis:
     Scores of different blocks do not compare, so under `blocks` ask `within_blocks` for distances.
     """
 
-    def __init__(self, outcome: SweepOutcome) -> None:
+    def __init__(self, outcome: SweepOutcome, block_count: int = 1) -> None:
+        """`block_count` is the number of blocks in the sweep, where `outcome` is that of one of them."""
         self.outcome = outcome
+        self._block_count = block_count
         self.dimensions = list(dimensions(outcome.spec.get("space", {})))
         self._curves: dict[str, LearningCurve] = {}
 
     @cached_property
     def within_blocks(self) -> list["Analysis"]:
         """The analysis of each block, that of the winner first. Without `blocks`, it is just this one."""
-        return [Analysis(block) for block in self.outcome.blocks] or [self]
+        return [Analysis(block, block_count=len(self.outcome.blocks)) for block in self.outcome.blocks] or [self]
 
     @property
     def block_values(self) -> dict[str, Any]:
@@ -242,7 +245,7 @@ class Analysis:
         """Whether the leader is ahead of every other cell's best beyond the noise."""
         contenders = _contenders([cell.best for cell in self.cells])
         leads = [self.lead(rival) for rival in contenders[1:]]
-        return bool(leads) and all(lead and lead.low > 0 for lead in leads)
+        return all(lead and lead.low > 0 for lead in leads)
 
     @cached_property
     def _leads(self) -> dict[int, Interval | None]:
@@ -254,7 +257,50 @@ class Analysis:
         losses = [replicate_losses(contender, replicates) for contender in contenders]
         paired = PairedComparisons(losses, comparisons=len(contenders) - 1, replicates=replicates)
         rivals = zip(contenders[1:], losses[1:], strict=True)
-        return {id(rival): paired.gap(rival_losses, losses[0]) for rival, rival_losses in rivals}
+        leads = {id(rival): paired.gap(rival_losses, losses[0]) for rival, rival_losses in rivals}
+        # Where the table of differences compares the same two, its interval counts, so that the verdicts agree.
+        baseline = self.baseline
+        if baseline and baseline.best is self.leader:
+            leads |= {key: gap for key, gap in self.gaps_to_baseline.items() if key in leads and gap}
+        elif baseline and id(baseline.best) in leads and (gap := self.gaps_to_baseline.get(id(self.leader))):
+            leads[id(baseline.best)] = gap.times(-1)
+        return leads
+
+    @cached_property
+    def baseline(self) -> Cell | None:
+        """The cell of the spec's `baseline`, or None if there is none."""
+        grid = self.outcome.replicates.grid
+        return next((cell for cell in self.cells if grid.is_baseline(best_member(cell.best).trial)), None)
+
+    @cached_property
+    def gaps_to_baseline(self) -> dict[int, Interval | None]:
+        """The interval of each other cell's loss less the baseline's, by the `id()` of the cell's best configuration.
+
+        It is None where no replicates show the noise. A cell that cannot be compared with the baseline is left out.
+        A cell that has tried more settings has had more chances to be lucky, so the intervals are from held-out losses.
+        """
+        baseline = self.baseline
+        if baseline is None or not has_final_score(baseline.best):
+            return {}
+        cells = [cell for cell in self.cells if has_final_score(cell.best)]
+        cells = [cell for cell in cells if cell.best.is_stale == baseline.best.is_stale]
+        held_outs = [self.held_out(cell.configurations) for cell in cells]
+        reference = self.held_out(baseline.configurations)
+        paired = PairedComparisons(
+            [found.contenders[0] for found in held_outs if found],
+            comparisons=(len(self.cells) - 1) * self._block_count,
+            replicates=self.outcome.replicates,
+        )
+        gaps = {}
+        for cell, found in zip(cells, held_outs, strict=True):
+            if cell is baseline:
+                continue
+            bounds = found.gap_to(reference, paired) if found and reference else None
+            if bounds:  # the gap between the means is of all replicates, and may lie outside
+                gap = statistics.fmean(first_losses(cell.best)) - statistics.fmean(first_losses(baseline.best))
+                bounds = Interval(low=min(bounds.low, gap), high=max(bounds.high, gap))
+            gaps[id(cell.best)] = bounds
+        return gaps
 
     def held_out(self, best_first: Sequence[ScoredConfiguration]) -> HeldOut | None:
         """Return the losses that estimate the best of these configurations, or None if it has no repeats."""
@@ -278,7 +324,7 @@ def _contenders(best_first: Sequence[ScoredConfiguration]) -> list[ScoredConfigu
         other
         for other in best_first
         if other.counted
-        and other.is_stale == best.is_stale
+        and best_member(other).tier is best_member(best).tier
         and other.has_diverged == best.has_diverged
         and other.reach >= best.reach
     ]

@@ -61,7 +61,9 @@ def run(
         stage.spec.secrets.update(secrets)  # a warm worker may still hold an earlier sweep's
         try:
             outcome = run_sweep(stage, connector(stage.spec), sampler_maker, debug, progress, on_stale, handover)
-            if on_stale is OnStale.RERUN and _lacks_weights_to_decide(outcome):
+            retrained: set[str] = set()
+            while on_stale is OnStale.RERUN and _lacking_weights_to_decide(outcome) - retrained:
+                retrained |= _lacking_weights_to_decide(outcome)
                 outcome = run_sweep(stage, connector(stage.spec), sampler_maker, debug, progress, on_stale, handover)
         except Exception as error:
             _notify_of_error(chain, stage, error)
@@ -82,10 +84,10 @@ def run(
     return run_stage(chain.stages[-1])
 
 
-def _lacks_weights_to_decide(outcome: Outcome) -> bool:
-    """Tell whether a run's evaluations show that trials without weights could win, and so must run again."""
+def _lacking_weights_to_decide(outcome: Outcome) -> set[str]:
+    """Return the ids of the trials without weights that could win, after a run's evaluations. They must run again."""
     was_halted = outcome.failure or outcome.signal or outcome.cut_short
-    return not was_halted and bool(outcome.results.lacking_weights)
+    return set() if was_halted else set(outcome.results.lacking_weights)
 
 
 def secrets_of(chain: Chain) -> dict[str, str]:

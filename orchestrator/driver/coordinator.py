@@ -14,7 +14,8 @@ from orchestrator.core import messages, records
 from orchestrator.core.assignment import Assignment
 from orchestrator.core.messages import Action, Answer, AttemptEnded, GroupReady, Message, Reported
 from orchestrator.core.records import Checkpoint, Report, Retraction, StateChange, Verdict, Warned
-from orchestrator.core.scoring.objective import has_finite_values, reported_metrics
+from orchestrator.core.scoring.objective import constraints_of, has_finite_values, reported_metrics
+from orchestrator.core.scoring.standing import constrained_value, score_trial
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.driver import unused_seed
 from orchestrator.driver.assignments import FileTransfer
@@ -391,6 +392,7 @@ class Coordinator:
         self.drop_checkpoints(attempt.trial)
         self._give_up_if_failing(attempt, message, change)
         self._give_up_if_nothing_can_be_evaluated(attempt.trial.record)
+        self._give_up_if_constraint_is_never_given(attempt.trial.record)
         self._give_up_if_seed_is_unused(self.planner.groups[attempt.trial.spec.group])
         self._pause_for_target()
 
@@ -471,6 +473,18 @@ class Coordinator:
         if self.spec.evaluations and ended.state == "completed" and not ended.could_save:
             records = [trial.record for trial in self.planner.trials.values()]
             reason = giving_up.reason_for_lack_of_weights(records, self.limits)
+            if reason:
+                self.give_up(reason)
+
+    def _give_up_if_constraint_is_never_given(self, ended: TrialRecord) -> None:
+        if ended.state != "completed":
+            return
+        for metric, _ in constraints_of(self.planner.objectives):
+            is_evaluated = metric.partition("/")[0] in self.spec.evaluations
+            if is_evaluated or constrained_value(score_trial(ended, self.planner.objectives), metric) is not None:
+                continue
+            records = [trial.record for trial in self.planner.trials.values()]
+            reason = giving_up.reason_for_lack_of_constraint(records, metric, self.limits)
             if reason:
                 self.give_up(reason)
 

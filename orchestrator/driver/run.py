@@ -61,11 +61,11 @@ class Outcome:
 
     @property
     def _has_answer(self) -> bool:
-        """Whether every block has a winner, and the evaluations of the best trials have not failed."""
+        """Whether every block has a winner, and no evaluation that the answer needs has failed."""
         results = self.results
         if any(block.best is None for block in results.ranking.within_blocks):
             return False
-        return not any(scored.may_win for scored, _ in results.failed_evaluations)
+        return not results.failed_evaluations
 
     @property
     def status(self) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.history import History
@@ -9,8 +10,8 @@ from orchestrator.core.records import Evaluated, Evaluation, EvaluationRecord, E
 from orchestrator.core.replicates import Replicates
 from orchestrator.core.scoring.evaluated import deciding_evaluations
 from orchestrator.core.scoring.objective import Objective
-from orchestrator.core.scoring.ranking import rank
-from orchestrator.core.scoring.standing import ScoredTrial, has_finished, score_trial
+from orchestrator.core.scoring.ranking import Ranking, rank, rank_scored
+from orchestrator.core.scoring.standing import UNMEASURED, ScoredTrial, has_finished, score_trial
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.outcomes.staleness import Staleness, as_trial
 from orchestrator.search.stored_trials import Member
@@ -128,13 +129,27 @@ def trials_lacking_weights(
         scored for scored in unjudged if scored.report and scored.report.weights not in scored.trial.checkpoints
     ]
     is_ranked_by_one_report = len(objectives) == 1 and not objectives[0].is_evaluated
-    if is_ranked_by_one_report and not replicates and not replicates.grid.compares_cells:
+    if is_ranked_by_one_report and weightless:
         if len(weightless) < len(unjudged):
             return {}
-        best_losses = ranking.best.losses if ranking.best else None
-        if best_losses:
-            weightless = [scored for scored in weightless if scored.losses and scored.losses < best_losses]
+        contending_ids = set(_ids_that_could_win(ranking, objectives, replicates))
+        weightless = [scored for scored in weightless if scored.trial.id in contending_ids]
     return {scored.trial.id: [LACKS_WEIGHTS] for scored in weightless}
+
+
+def _ids_that_could_win(ranking: Ranking, objectives: Sequence[Objective], replicates: Replicates) -> Iterator[str]:
+    """Yield the trials that could be a winner or a finalist, if they meet the constraints that are still unmeasured."""
+    hopeful = [replace(scored, violation=0.0) if scored.violation == UNMEASURED else scored for scored in ranking.order]
+    feasible_ids = {scored.trial.id for scored in ranking.order if scored.may_win}
+    grid = replicates.grid
+    feasible_groups: dict[str, set[str]] = {}  # of those that rank higher, for each cell that needs a winner
+    for scored in rank_scored(hopeful, objectives, replicates).order:
+        trial = scored.trial
+        ahead = feasible_groups.setdefault(grid.cell_of(trial) if grid.compares_cells else "", set())
+        if len(ahead) - (trial.group in ahead) < (replicates.top or 1):
+            yield trial.id
+        if trial.id in feasible_ids:
+            ahead.add(trial.group)
 
 
 def _lacks_any(scored: ScoredTrial, names: Sequence[str]) -> bool:

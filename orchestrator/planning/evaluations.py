@@ -20,7 +20,8 @@ def evaluation_lines(spec: Spec, reusable: Sequence[TrialRecord]) -> list[str]:
     ranking = rank(reusable, objectives, spec.replicates)
     for scored, name in wanted_evaluations(ranking, spec.evaluations, objectives):
         result = scored.trial.evaluations_of(scored.report).get(name)
-        if result is None or result["error"]:
+        has_weights = scored.report is not None and scored.report.weights in scored.trial.checkpoints
+        if has_weights and (result is None or result["error"]):
             lacking[name] += 1
     lines = []
     for name, top in spec.evaluations.items():

@@ -4,7 +4,7 @@ from typing import Any, NotRequired, TypedDict
 
 from orchestrator.analysis.answer import Source, answer_of, why_stopped
 from orchestrator.analysis.baseline import CellResult, cell_results
-from orchestrator.analysis.sweep_analysis import Analysis, best_member, losses_of
+from orchestrator.analysis.sweep_analysis import Analysis, best_member
 from orchestrator.core.scoring.intervals import Interval
 from orchestrator.outcomes.sweep_outcome import Score
 from orchestrator.reporting import headline
@@ -94,7 +94,7 @@ def _cell_row(result: CellResult) -> CellRow:
     row = CellRow(
         params=result.cell.fixed,
         trial=best.trial.id if best.may_win else None,
-        score=result.block.outcome.score(losses_of(result.cell.best)) if best.may_win else None,
+        score=result.block.outcome.score(result.cell.best.mean),
         difference=DifferenceRow(value=difference.value, interval=_bounds(difference.interval)) if difference else None,
     )
     if result.block.outcome.replicates.grid.baseline:

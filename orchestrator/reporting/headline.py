@@ -75,11 +75,13 @@ def headline(analysis: Analysis) -> Headline:
 def over_blocks(analysis: Analysis) -> Headline:
     """Return the headline that sums up over the blocks, by the places that each method takes in them."""
     methods = analysis.outcome.ranking.methods
-    blocks = analysis.within_blocks
-    over = f"Over {format_count(len(blocks), 'block')}"
+    blocks = [block for block in analysis.within_blocks if block.outcome.best]
+    block_count = format_count(len(analysis.within_blocks), "block")
     if len(methods) < 2:
-        winners = sum(block.outcome.best is not None for block in blocks)
-        return Headline(title=f"{over}, there is a winner in {winners:,}.", details=[])
+        return Headline(title=f"There is a winner in {len(blocks):,} of {block_count}.", details=[])
+    over = f"Over {block_count}"
+    if len(blocks) < len(analysis.within_blocks):
+        over = f"Over the {len(blocks):,} of {block_count} that have a winner"
     best = methods[0]
     leaders = [method for method in methods if method.mean_rank == best.mean_rank]
     names = [format_params(method.values) for method in leaders]

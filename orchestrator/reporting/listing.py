@@ -107,14 +107,14 @@ def _unreadable_row(store: SweepStore, disk: dict[str, int], error: Exception) -
 def _sweep_state(outcome: SweepOutcome) -> str:
     """Return "running", or else the state in which the sweep's latest run ended.
 
-    A run that recorded no end is "interrupted", and one that finished without a winner is "failed".
+    A run that recorded no end is "interrupted", and one that finished without a winner in each block is "failed".
     """
     if outcome.store.holder():  # a driver seems to be running it
         return "running"
     ending = outcome.history.runs[-1].end
     if ending is None:
         return "interrupted"
-    if ending.state == "finished" and not outcome.best:
+    if ending.state == "finished" and not all(block.best for block in outcome.ranking.within_blocks):
         return "failed"
     return ending.state
 

@@ -11,7 +11,7 @@ from orchestrator.analysis.baseline import CellResult, cell_results
 from orchestrator.analysis.sweep_analysis import Analysis, best_member, params_of, stopped_early
 from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import SpecError
-from orchestrator.core.formatting import Table
+from orchestrator.core.formatting import Table, format_count
 from orchestrator.core.scoring import intervals
 from orchestrator.core.scoring.configuration import ScoredConfiguration
 from orchestrator.core.scoring.standing import ScoredTrial, Tier
@@ -62,11 +62,12 @@ def paper_tables(outcome: SweepOutcome, columns: Sequence[str], max_rows: int | 
     if grid.baseline:
         differences = [tables.difference_text(row.cell) if row.cell else "-" for row in shown]
         columns_by_name.append((f"{outcome.metrics[0]} against the baseline", differences))
-    remarks = [_remark(row) for row in shown]
+    most_runs = max(len(row.configuration.counted) for row in shown)
+    remarks = [_remark(row, most_runs) for row in shown]
     if any(remarks):
         columns_by_name.append(("remark", remarks))
     main_table = Table(
-        title=_caption(analysis, metrics),
+        title=_caption(analysis, metrics, most_runs),
         header=[name for name, _ in columns_by_name],
         rows=[list(cells) for cells in zip(*(cells for _, cells in columns_by_name), strict=True)],
         total=len(rows),
@@ -124,11 +125,13 @@ def _metric_text(row: _Row, metric: str) -> str:
     return text
 
 
-def _remark(row: _Row) -> str:
+def _remark(row: _Row, most_runs: int) -> str:
     """Return what a reader must know of a row's figures, or an empty text."""
     best = best_member(row.configuration)
     if best.tier is Tier.INFEASIBLE:
-        return "breaks a constraint"
+        return "breaks a constraint" if best.breaks_constraints else "lacks a constraint's metric"
+    if best.tier is Tier.UNSCORED and best.trial.state == "completed":
+        return "no score"
     if not best.may_win or stopped_early(best.trial):
         return best.trial.state
     remarks = []
@@ -137,23 +140,22 @@ def _remark(row: _Row) -> str:
         remarks.append("stale")
     if row.configuration.has_diverged:
         remarks.append("a run diverged")
-    if runs != len(row.block.leader.counted):
-        remarks.append(f"{runs} of {len(row.block.leader.counted)} runs")
+    if runs < most_runs:
+        remarks.append(f"{runs} of {most_runs} runs")
     if row.block.is_tied(row.configuration):
         remarks.append("tied with the best")
     return ", ".join(remarks)
 
 
-def _caption(analysis: Analysis, metrics: Sequence[str]) -> str:
+def _caption(analysis: Analysis, metrics: Sequence[str], most_runs: int) -> str:
     """Return the sentences that say what the table's figures are."""
     outcome = analysis.outcome
     sentences = []
     if len(analysis.cells) > 1 and analysis.has_search:
         sentences.append("Each row is at its own best settings.")
-    runs = {len(block.leader.counted) for block in analysis.within_blocks if block.configurations}
-    if runs - {0, 1}:
-        amount = max(runs) if len(runs) == 1 else f"up to {max(runs)}"
-        sentences.append(f"A figure with ± is a mean over {amount} {outcome.replicates.unit}s, with its 95% interval.")
+    if most_runs > 1:
+        runs = format_count(most_runs, outcome.replicates.unit)
+        sentences.append(f"A figure with ± is a mean over {runs}, with its 95% interval.")
     selecting = [metric for metric in metrics if metric in outcome.metrics]
     if selecting:
         sentences.append(f"The rows were selected and ordered by {' and '.join(selecting)}.")

@@ -8,6 +8,8 @@ from typing import Any
 
 from orchestrator.core.errors import SpecError, SweepError
 from orchestrator.core.evaluation import TEST
+from orchestrator.core.records import Report
+from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import digest, flatten, is_within, nest
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.outcomes.weights import Weights
@@ -33,6 +35,7 @@ class Refit(Export):
         if len(self._stages) > 1:
             raise self._refusal("PBT changed its values at steps that mean something else on more rows.")
         self.spec.pop("scheduler", None)
+        self._share_of_run = 1.0  # at which the exported weights are taken
         changes = self._recipe.refit_changes(flatten(self.spec))
         self.spec = self._spec_without_fold() if changes is None else self._spec_on_all_rows(changes)
         self.spec["name"] += "-refit"
@@ -66,15 +69,19 @@ class Refit(Export):
 
         A refit has no rows on which to find its own best step. With seeds or folds, this is their median share.
         """
-        groups = self.outcome.ranking.groups
-        own_group = next((group for group in groups if self.record in (item.trial for item in group.members)), None)
-        reports = [item.report for item in own_group.counted if item.report] if own_group else []
-        share = statistics.median(report.progress for report in reports or [self.report])
+        share = statistics.median(report.progress for _, report in self._scoring_reports())
         if share >= 1:
             return None
         scale = 10**PERCENT_DECIMALS
         percent = math.floor(100 * share * scale) / scale  # downwards, since a duration is rounded up to a whole step
         return f"{percent:.{PERCENT_DECIMALS}f}".rstrip("0").rstrip(".") + "%"
+
+    def _scoring_reports(self) -> list[tuple[TrialRecord, Report]]:
+        """Return each seed or fold of the trial's configuration, with the report that gave its score."""
+        groups = self.outcome.ranking.groups
+        own_group = next((group for group in groups if self.record in (item.trial for item in group.members)), None)
+        reports = [(item.trial, item.report) for item in own_group.counted if item.report] if own_group else []
+        return reports or [(self.record, self.report)]
 
     def _spec_without_fold(self) -> dict[str, Any]:
         """Return the spec that calls the user's function once more, with None as `trial.fold`."""
@@ -92,7 +99,10 @@ class Refit(Export):
         if self._standalone.passes_fold_in_key:
             raise self._refusal("Its spec hands the fold to the function in a param. Use `trial.fold` in its place.")
         spec = {key: value for key, value in self.spec.items() if key not in FOLD_KEYS}
-        spec["checkpoints"] = {"save": "last"}
+        # A function's length is known only once it has ended, so it runs whole, and the weights are chosen then.
+        shares = (report.step / (trial.reports[-1].step or 1) for trial, report in self._scoring_reports())
+        self._share_of_run = statistics.median(shares)
+        spec["checkpoints"] = {"save": "last" if self._share_of_run >= 1 else "all"}
         self.notes.append("The function ran once with None as trial.fold, which asks it to train on all rows.")
         return spec
 
@@ -100,10 +110,12 @@ class Refit(Export):
         return super().retraining_spec(store) | {"checkpoints": self.spec.get("checkpoints", {"save": "best"})}
 
     def retrained_weights(self, retraining: SweepOutcome) -> Weights:
-        """Return the last weights of the refit. Raises SweepError if it has none."""
+        """Return the refit's weights from the point at which the winner scored. Raises SweepError if it has none."""
         record = retraining.ranking.order[0].trial
-        last_saved = next((report for report in reversed(record.reports) if report.weights), None)
-        weights = Weights.of(retraining, record, last_saved) if last_saved else None
+        saved = [report for report in record.reports if report.weights in record.checkpoints]
+        wanted_step = self._share_of_run * record.reports[-1].step if saved else 0
+        nearest = min(saved, key=lambda report: abs(report.step - wanted_step), default=None)
+        weights = Weights.of(retraining, record, nearest) if nearest else None
         if weights is None or record.state != "completed":
             raise SweepError(f"The refit ended as {record.state}, without weights. {record.error or ''}".strip())
         test = record.evaluations_of(weights.report).get(TEST)

@@ -13,7 +13,7 @@ from orchestrator.analysis.sweep_analysis import Analysis, best_member, losses_o
 from orchestrator.core.formatting import Table, format_count, format_params
 from orchestrator.core.scoring.configuration import ScoredConfiguration
 from orchestrator.core.scoring.objective import constraints_of
-from orchestrator.core.scoring.standing import Tier, constrained_value
+from orchestrator.core.scoring.standing import constrained_value
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import format_param, format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
@@ -128,7 +128,7 @@ def mean_ranks(analysis: Analysis, max_rows: int) -> Table | None:
         [*_param_cells(method.values, keys), f"{method.mean_rank:.3g}", f"{method.wins} of {len(method.ranks)}"]
         for method in shown
     ]
-    title = f"Mean ranks over {format_count(len(analysis.within_blocks), 'block')}"
+    title = f"Mean ranks over {format_count(max(len(method.ranks) for method in methods), 'block')}"
     return Table(title=title, header=[*keys, "mean rank", "wins"], rows=rows, total=len(methods))
 
 
@@ -228,8 +228,7 @@ def _seed_count(configuration: ScoredConfiguration, other_parts: Sequence[Scored
 
     `other_parts` holds its trials that are ranked apart, since they are stale while these are fresh, or the reverse.
     """
-    infeasible = sum(member.tier is Tier.INFEASIBLE for member in configuration.members)
-    text = f"{len(configuration.counted) or infeasible} of {wanted}"
+    text = f"{len(configuration.counted)} of {wanted}"
     if configuration.identical:
         text += f" ({configuration.identical} more identical)"
     other_count = sum(len(part.members) for part in other_parts)

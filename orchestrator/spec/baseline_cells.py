@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from orchestrator.core.config import did_you_mean
 from orchestrator.core.values import canonical_json, is_within, to_plain
-from orchestrator.spec.axes import Setting, Variants
+from orchestrator.spec.axes import Grid, Setting, Variants
 from orchestrator.spec.reference_syntax import escape
 from orchestrator.spec.settings import is_steering
 from orchestrator.spec.space import Branches, Cell, expand, walk
@@ -56,7 +56,21 @@ class BaselineCells:
         for _, key, axis in walk(self._document.space):
             if isinstance(axis, Variants) and key in self._values and self._values[key] not in list(axis.spaces):
                 self._refuse(f"baseline.{key} is {self._values[key]}, but its variants are {', '.join(axis.spaces)}.")
+            elif isinstance(axis, Grid) and key in self._values:
+                self._check_grid_value(key, [to_plain(option.value) for option in axis.options])
         return len(self._document.problems) == problem_count
+
+    def _check_grid_value(self, key: str, listed: list[object]) -> None:
+        """Refuse a value that the grid lacks, if it seems to be a mistake for one that the grid has."""
+        value = self._values[key]
+        if value in listed:
+            return
+        if isinstance(value, list) and not any(isinstance(option, list) for option in listed):
+            self._refuse(f"baseline.{key} is a list, but a baseline has one value for each key.")
+        elif isinstance(value, str):
+            hint = did_you_mean(value, [option for option in listed if isinstance(option, str)])
+            if hint:
+                self._refuse(f"baseline.{key} is {value}, which its axis lacks.{hint} Otherwise add it to the axis.")
 
     def _has_value(self, cell: Cell, key: str) -> bool:
         setting = cell.fixed.get(key)

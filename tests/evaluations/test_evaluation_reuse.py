@@ -80,6 +80,14 @@ def test_a_command_runs_again_after_an_edit_to_its_words_its_program_or_what_tha
     assert run(4) == (["bench"], 654) and sweep.record(1).starts == 1
 
 
+def test_a_later_constraint_trains_no_configuration_again_that_its_own_block_has_beaten(sweep):
+    keys = {"space": {"params.x": {"choice": [1, 2, 3]}, "params.data": ["a", "b"]}, "blocks": ["params.data"]}
+    sweep.run(keys | {"evaluate": None, "checkpoints.keep": 1})
+    objective = {"minimize": "loss", "constraints": {"bench/latency": {"max": 20}}}
+    results = sweep.run(keys | {"objective": objective, "checkpoints.keep": 1})
+    assert sweep.calls == ["bench 1", "bench 1"] and all(block["trial"] for block in results.blocks)
+
+
 def test_a_constraint_that_comes_later_trains_again_only_what_could_win(sweep, folder):
     keys = {"name": "s", "tracking": False, "recipe": "function", "function": "train.py:main", "checkpoints.keep": 1}
     keys |= {"objective.minimize": "loss", "space": {"params.x": [1, 2, 3]}}

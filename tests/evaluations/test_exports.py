@@ -49,6 +49,18 @@ def test_a_function_is_refitted_without_a_fold(folder, sweep):
     assert (trial.config.params["x"], folder.lines("out/held_out.txt")) == (1, ["None"])
 
 
+def test_a_functions_refit_gives_the_weights_of_the_step_at_which_the_winner_scored(folder, sweep):
+    source = """
+        def main(params, trial):
+            for step in range(1, 5):
+                loss = abs(step - 2) if trial.fold is not None else -step
+                trial.report({"loss": loss}, step=step, save=lambda folder: (folder / "step").write_text(str(step)))
+    """
+    folder.write("train.py", source)
+    exported(sweep.run({"folds": 2, "evaluate": None, "space": {"params.x": [1]}}), folder.folder / "out", refit=True)
+    assert folder.lines("out/step") == ["2"]
+
+
 def test_a_refit_of_folds_is_scored_on_the_test_rows(folder):
     spec = samples.classify(folder.folder)
     with open("test.csv", "w", newline="") as file:

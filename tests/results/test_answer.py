@@ -11,7 +11,9 @@ from markdown_it import MarkdownIt
 from scipy import stats
 
 from benchmarks import answers
+from orchestrator.analysis.baseline import cell_results
 from orchestrator.analysis.held_out import held_out
+from orchestrator.core.errors import SpecError
 from orchestrator.core.formatting import Table
 from orchestrator.core.replicates import Replicates
 from orchestrator.core.scoring import intervals
@@ -184,6 +186,35 @@ def test_where_no_trial_meets_the_constraints_the_nearest_is_shown(tmp_path):
     assert (results.best, results.answer["nearest"]) == (None, results.trials[0]["id"])
     text = sweep("results", tmp_path / "sim", status=1).out
     assert "(params.x=2), where latency is 2 and must be at most 1" in text
+
+
+def test_a_baseline_that_breaks_a_constraint_is_still_compared_with(tmp_path):
+    spec = {"space": {"params.x": [1, 5]}, "baseline": {"params.x": 5}, "seeds": {"count": 3, "top": 1}}
+    results = run(tmp_path, lambda p: {"loss": noise(p) - p["x"], "latency": p["x"]}, spec | constrained(2))
+    small, large = results.cells
+    assert (small["trial"], large["trial"], [group["runs"] for group in results.groups]) == (results.best, None, [3, 3])
+    assert large["score"] == pytest.approx(statistics.fmean(trial["score"] for trial in results.trials[3:]))
+    assert small["difference"]["interval"][0] < 4 < small["difference"]["interval"][1]
+    assert results.answer["ties"] == []
+
+
+def test_the_headline_and_the_table_of_differences_agree():
+    sweeps = answers.Sweeps(3, {"seeds": {"count": 3, "top": 2}} | answers.BASELINE)
+    for seed in range(30):
+        analysis = sweeps.run(answers.World(seed, rivals=3, spread=5, noise="normal"))
+        leading, *others = cell_results(analysis)
+        for result in others:
+            if leading.is_baseline or result.is_baseline:
+                assert (result.difference or leading.difference).is_clear != analysis.is_tied(result.cell.best)
+
+
+def test_a_misspelt_constraint_or_baseline_stops_the_sweep_early(tmp_path):
+    spec = {"space": {"params.x": list(range(20)), "params.method": ["full"]}} | constrained(1)
+    simulation = Simulation(tmp_path, lambda params, *_: {"loss": 1, "latence": 1}, steps=1)
+    assert len(simulation.run(spec).trials) < 10
+    assert "no trial has given latency" in simulation.coordinator.failure
+    with pytest.raises(SpecError, match="Did you mean full"):
+        simulation.run(spec | {"baseline": {"params.method": "ful"}})
 
 
 def test_every_view_gives_the_same_answer(tmp_path):

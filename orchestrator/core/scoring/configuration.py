@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from orchestrator.core.scoring.curve import have_identical_curves
 from orchestrator.core.scoring.objective import Losses, Objective
-from orchestrator.core.scoring.standing import FULL_TIME, ScoredTrial
+from orchestrator.core.scoring.standing import FULL_TIME, ScoredTrial, Tier
 
 
 @dataclass(slots=True)
@@ -59,12 +59,14 @@ def score_configuration(
     """Score one configuration from its trials. It is complete once `replicate_count` of them have run to their end.
 
     A trial that stopped earlier than the configuration's best one is left out of the mean, and so is an unfinished one
-    if another has finished. Trials of one fold with identical curves under `objectives` count as one.
+    if another has finished. Trials of one fold with identical curves under `objectives` count as one. A
+    configuration that breaks a constraint has a mean too, though it cannot win.
     """
     ordered = sorted(_with_common_violation(list(members)), key=lambda item: item.sort_key)
     # The cap lets a replicate that used all its allowed time count beside one that ran to the end.
     least_reach = min(ordered[0].reach, FULL_TIME)
-    comparable = [item for item in ordered if item.may_win and item.reach >= least_reach]
+    scored = [item for item in ordered if item.may_win or (item.tier is Tier.INFEASIBLE and item.breaks_constraints)]
+    comparable = [item for item in scored if item.reach >= least_reach]
     finished = [
         item for item in comparable if item.trial.state in ("completed", "cancelled") and item.reach >= FULL_TIME
     ]

@@ -23,10 +23,11 @@ def replicates_owed(
     """Return how many replicates each finalist of one block is owed so far, by its group.
 
     Args:
-        best_first: The first trial of each completed configuration that may win, the best first.
+        best_first: The first trial of each completed configuration that may win, the best first. A baseline that
+            breaks a constraint is among them, since the others are still compared with it.
         members: All trials of each configuration, by its group.
     """
-    groups = [first.trial.group for first in best_first[: replicates.top]]
+    groups = [first.trial.group for first in best_first[: replicates.top] if first.may_win]
     if not groups:
         return {}
     if replicates.races:

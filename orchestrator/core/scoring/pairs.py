@@ -52,7 +52,7 @@ class PairedComparisons:
         """Return the interval of one configuration's mean loss less that of another, or None if the noise is unknown.
 
         The pooled noise gives the interval, since a few pairs say little about their own. Where the two have the same
-        replicates, it is never narrower than their own plain t-interval. Nor is it wider than their own corrected one.
+        three or more replicates, it lies between their own plain t-interval and their own corrected one.
         """
         positions = [position for position in losses if position in reference]
         if not positions or not self._noise.degrees_of_freedom:
@@ -67,7 +67,7 @@ class PairedComparisons:
 
         pooled_error = standard_error(max(own_spread, self._noise.spread), len(gaps), folds)
         half_width = critical_t(self._noise.degrees_of_freedom, error_rate) * pooled_error
-        if len(gaps) > 1 and len(losses) == len(reference):
+        if len(gaps) > 2 and len(losses) == len(reference):
             own_error = standard_error(own_spread, len(gaps), folds)
             own_degrees = degrees_of_freedom(len(gaps), folds)
             half_width = min(half_width, critical_t(own_degrees, error_rate) * own_error)

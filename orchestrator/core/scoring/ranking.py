@@ -143,7 +143,8 @@ def _choose_finalists(
     firsts = []
     for item in scored:
         members.setdefault(item.trial.group, []).append(item)
-        if replicates.position_of(item.trial) == 0 and item.trial.state == "completed" and item.may_win:
+        is_candidate = item.may_win or (item.breaks_constraints and replicates.grid.is_baseline(item.trial))
+        if replicates.position_of(item.trial) == 0 and item.trial.state == "completed" and is_candidate:
             firsts.append(replace(item, is_stale=False))
     for first in firsts:  # one that its repeats have taken off the target leaves its place to the next
         trials = [member.trial for member in members[first.trial.group]]
@@ -178,7 +179,7 @@ def _pareto_configurations(groups: list[ScoredConfiguration]) -> list[ScoredConf
 
     Those that are stale, have a diverged replicate or stopped early compete only if there are no others.
     """
-    rivals = [group for group in groups if group.counted]
+    rivals = [group for group in groups if group.counted and group.members[0].may_win]
     rivals = [group for group in rivals if not group.is_stale] or rivals
     rivals = [group for group in rivals if not group.has_diverged] or rivals
     rivals = [group for group in rivals if group.reach == FULL_RUN] or rivals

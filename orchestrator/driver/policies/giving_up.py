@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from orchestrator.core.config import did_you_mean
 from orchestrator.core.evaluation import HOW_TO_SAVE
 from orchestrator.core.messages import AttemptEnded, Failed
 from orchestrator.core.records import Report, State
@@ -36,6 +37,20 @@ def reason_for_lack_of_weights(trials: Sequence[TrialRecord], limits: Limits) ->
     return (
         f"Giving up, since {completed} trials have completed and none has saved weights for `evaluate`. {HOW_TO_SAVE}"
     )
+
+
+def reason_for_lack_of_constraint(trials: Sequence[TrialRecord], metric: str, limits: Limits) -> str | None:
+    """Return why a sweep must end, if so many of its trials have completed and none has given a constraint's metric."""
+    completed = [trial for trial in trials if trial.state == "completed"]
+    if len(completed) < limits.failures:
+        return None
+    known: set[str] = set()
+    for trial in completed:
+        known.update(trial.last_logged, *(report.metrics for report in trial.reports))
+        if metric in known:
+            return None
+    hint = did_you_mean(metric, known)
+    return f"Giving up, since no trial has given {metric}, which objective.constraints names.{hint}"
 
 
 @dataclass
