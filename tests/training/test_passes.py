@@ -1,5 +1,7 @@
 """What a training pass costs: waits for the device, plans for attention, and memory."""
 
+import threading
+
 import pytest
 import torch
 import transformers
@@ -68,9 +70,16 @@ def test_a_training_step_never_waits_for_the_device(tmp_path, monkeypatch, gpu_l
     train_step = Trainer._train_step
     to_list = torch.Tensor.tolist
 
+    training_thread = threading.current_thread()
+
+    def watched_to_list(tensor):
+        if threading.current_thread() is training_thread:  # metrics are read on another, for which no step waits
+            waits.seen.append("tolist")
+        return to_list(tensor)
+
     def watched_step(trainer, data):
         with waits, monkeypatch.context() as patch:
-            patch.setattr(torch.Tensor, "tolist", lambda tensor: waits.seen.append("tolist") or to_list(tensor))
+            patch.setattr(torch.Tensor, "tolist", watched_to_list)
             train_step(trainer, data)
             torch.ones(1).item()  # so that each step is known to have been watched
 

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 import torch
 
-from orchestrator.core.errors import Diverged, TrialError
+from orchestrator.core.errors import Diverged, SpecError, TrialError
 from orchestrator.core.messages import Cancelled
 from orchestrator.core.records import Report
 from orchestrator.training.durations import RunLength
@@ -185,7 +185,7 @@ def test_loading_from_a_path(tmp_path, gpt):
     )
     exported = run_trial(tmp_path, gpt, {"train.load.path": str(whole.weights), "train.duration": 0})
     assert exported.metrics["eval/loss"] == whole.metrics["eval/loss"]
-    with pytest.raises(TrialError, match=r"blocks.2.qkv.weight is missing"):
+    with pytest.raises(SpecError, match=r"model.depth is 3, but .* was saved with 2"):
         run_trial(tmp_path, gpt, {**path, "model.depth": 3})
     with pytest.raises(TrialError, match="other data"):
         run_trial(tmp_path, gpt, {**path, "data.validation_fraction": 0.2})
