@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test test-fast check docs bench bench-questions bench-gpu test-nodes test-large test-slurm test-gpu test-trainium
+.PHONY: install demo test test-fast check docs bench bench-questions bench-gpu test-long test-nodes test-large test-slurm test-gpu test-trainium
 
 install: $(READY)
 
@@ -34,6 +34,9 @@ test: $(READY) .tools/bin/weed
 
 test-fast: $(READY)
 	$(BIN)/pytest --numprocesses 2 -m "not slow" $(ARGS)
+
+test-long: $(READY) .tools/bin/weed
+	SWEEP_TEST_LONG=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup -m long $(ARGS)
 
 test-nodes: $(READY) .tools/bin/weed
 	SWEEP_TEST_NODES=1 $(BIN)/pytest tests/cluster/test_jobs.py tests/cluster/test_nodes.py tests/cluster/test_drains.py

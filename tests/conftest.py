@@ -64,6 +64,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     from orchestrator.training.devices import DEVICES
 
+    if item.get_closest_marker("long") and not os.environ.get("SWEEP_TEST_LONG"):
+        pytest.skip("run `make test-long`")
     for name in ("gpu", "trainium"):
         if item.get_closest_marker(name) and not DEVICES[name].available():
             pytest.skip(f"needs a {name} device")

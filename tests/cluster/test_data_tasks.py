@@ -90,6 +90,7 @@ def is_gone(pid):
         return True
 
 
+@pytest.mark.long
 def test_a_preparation_outlives_an_interrupt_and_a_kill(folder, declared, spec):
     slow = folder.write("slow", "")
     for ending in (signal.SIGINT, signal.SIGKILL):
@@ -112,6 +113,7 @@ def test_a_preparation_outlives_an_interrupt_and_a_kill(folder, declared, spec):
     assert "Preparing the data" not in folder.run("--address", declared, "optimizer.lr=0.02").err
 
 
+@pytest.mark.long
 def test_a_preparation_outlives_the_largest_node(folder, spec, s3):
     slow = folder.write("slow", "")
     folder.env |= LOOPBACK_ENV

@@ -21,6 +21,7 @@ def test_all_is_well_and_nothing_stays(project):
     assert "2 workers" in lines[4] and list(project.folder.iterdir()) == []
 
 
+@pytest.mark.long
 def test_a_spec_on_s3_with_a_dead_tracker_and_a_wrong_collective(project, s3):
     from orchestrator.store.backends.factory import open_files
 

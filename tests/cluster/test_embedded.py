@@ -56,6 +56,7 @@ def test_it_listens_on_loopback_and_leaves_no_process(folder, ending):
 
 
 @pytest.mark.parametrize(("name", "said"), [("raylet", "(the raylet) has died"), ("gcs_server", "(the GCS) has died")])
+@pytest.mark.long
 def test_rays_own_death_is_explained(folder, name, said):
     (long := folder.folder / ("a long name " * 10)).mkdir()
     folder.env["TMPDIR"] = str(long)

@@ -46,12 +46,14 @@ def test_an_untested_version_keeps_only_the_hooks_that_buy_more_than_comfort(mon
 
 
 @pytest.mark.parametrize("fork", ["0", "1"])
+@pytest.mark.long
 def test_workers_start_in_rays_own_way_with_sweep_fork_0(folder, fork):
     folder.env["SWEEP_FORK"] = fork
     folder.function(TELLS_OF_FORKS, **SPEC)
     assert [x["metrics"] for x in folder.run().trials] == [{"loss": x, "forked": int(fork)} for x in (2, 4)]
 
 
+@pytest.mark.long
 def test_an_untested_version_is_named_first_and_runs_the_sweep_even_if_no_hook_fits(folder):
     source = "from orchestrator.cluster import hooks\nhooks.TESTED = '1.0'\nhooks.Hook.missing_name = 'such.part'"
     folder.write("site/sitecustomize.py", source)  # so that it holds in every process

@@ -7,6 +7,7 @@ import sys
 from tests.support.servers import ROOT
 
 
+@pytest.mark.long
 def test_trainium_by_the_rules_in_its_source(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-m", "trainium", "tests/training/test_devices.py"]
     command += ["-k", "not sweep and not fp16", f"--basetemp={tmp_path}", "-p", "no:cacheprovider"]
