@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from orchestrator.core.scoring.intervals import Interval, critical_t, degrees_of_freedom, standard_error
 from orchestrator.core.scoring.noise import ReplicateLosses
-from orchestrator.core.scoring.pairs import POOLED_CONFIGURATIONS, PairedComparisons
+from orchestrator.core.scoring.pairs import PairedComparisons, pooled_for_noise
 
 ESTIMATE_ERROR_RATE = 0.03  # below the 5% that is promised, since a rare bad seed is missing from most samples
 
@@ -38,15 +38,12 @@ class HeldOut:
     def interval(self, folds: int) -> Interval | None:
         """Return the interval of the winner's true loss, or None if it has too few replicates.
 
-        A few runs often hide how noisy a configuration is, so the noise is at least that of the best contenders. Those
-        are picked by their first replicate, since the ones with the best means are those that had no bad run.
+        A few runs often hide how noisy a configuration is, so the noise is at least that of the best contenders.
         """
         winner = self.contenders[0]
         if not self.losses or len(winner) < 2:
             return None
-        repeated = [losses for losses in self.contenders if len(losses) > 1]
-        repeated.sort(key=lambda losses: losses[min(losses)])
-        variances = [statistics.variance(losses.values()) for losses in repeated[:POOLED_CONFIGURATIONS]]
+        variances = [statistics.variance(losses.values()) for losses in pooled_for_noise(self.contenders)]
         spread = math.sqrt(max(statistics.variance(winner.values()), statistics.fmean(variances)))
         critical = critical_t(degrees_of_freedom(len(winner), folds), ESTIMATE_ERROR_RATE)
         half_width = critical * standard_error(spread, len(self.losses), folds)

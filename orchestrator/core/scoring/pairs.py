@@ -30,14 +30,23 @@ def replicate_losses(configuration: ScoredConfiguration, replicates: Replicates)
     return losses
 
 
+def pooled_for_noise(configurations: Sequence[ReplicateLosses]) -> list[ReplicateLosses]:
+    """Return the configurations whose repeats show how noisy the contenders are.
+
+    They are the best by their first replicate, since the ones with the best means are those that had no bad run.
+    """
+    repeated = [losses for losses in configurations if len(losses) > 1]
+    return sorted(repeated, key=lambda losses: losses[min(losses)])[:POOLED_CONFIGURATIONS]
+
+
 class PairedComparisons:
     """Gives the intervals of a family of comparisons, such as those of the leader with each of its rivals."""
 
-    def __init__(self, best_first: Sequence[ReplicateLosses], comparisons: int, replicates: Replicates) -> None:
+    def __init__(self, configurations: Sequence[ReplicateLosses], comparisons: int, replicates: Replicates) -> None:
         """Measure the noise among the best of the configurations that are compared."""
         self._replicates = replicates
         self._comparisons = max(comparisons, 1)
-        repeated = [losses for losses in best_first if len(losses) > 1][:POOLED_CONFIGURATIONS]
+        repeated = pooled_for_noise(configurations)
         self._noise = noise_of_gaps(repeated)
         if repeated and not self._noise.degrees_of_freedom:  # no pairs show it, so one configuration's seeds must
             spread = math.sqrt(2) * statistics.stdev(repeated[0].values())
