@@ -13,6 +13,7 @@ from orchestrator.chains.progress import is_complete
 from orchestrator.chains.stage import Stage
 from orchestrator.core.errors import SpecError, SweepError
 from orchestrator.core.formatting import format_params
+from orchestrator.core.scoring.evaluated import deciding_evaluations
 from orchestrator.driver.handover import Handover
 from orchestrator.driver.logs import DebugLog
 from orchestrator.driver.notifying import notify_of_end
@@ -153,6 +154,10 @@ def _obstacle_to_later_stages(stage: Stage, outcome: Outcome) -> str | None:
         )
     if not outcome.results.best:
         return f"{stage.name} has no winner. {headline.no_winner(outcome.results)}"
+    deciding = deciding_evaluations(outcome.results.evaluations, outcome.results.objectives)
+    for _, result in outcome.results.failed_evaluations:
+        if result["name"] in deciding:
+            return f"evaluate.{result['name']} has failed in {stage.name}, so its winner may change."
     return None
 
 

@@ -85,6 +85,15 @@ def test_a_chain_takes_the_winner_that_an_evaluation_has_chosen(sweep, folder):
     assert run_chain(folder.folder, second)[1] == 0
 
 
+def test_a_chain_stops_where_a_failed_evaluation_leaves_the_winner_in_doubt(sweep, folder):
+    folder.write("bench.py", "def score(weights, params): return {'accuracy': 1 / (3 - params['x'])}")
+    first = TRAINING | EVALUATE | BY_ACCURACY | {"tracking": False}
+    second = TRAINING | {"name": "second", "tracking": False, "needs": {"first": first}}
+    outcome, _ = run_chain(folder.folder, second | {"space": None, "params": {"x": "${best:first,params.x}"}})
+    assert (outcome.status, folder.lines("calls")) == (1, ["train 1", "train 2", "train 3"])
+    assert "evaluate.bench has failed" in outcome.failure
+
+
 def test_the_weights_and_the_log_may_be_on_s3(sweep, folder, s3):
     folder.write("bench.sh", 'echo "accuracy=$(cat $1/weights.txt)"')
     evaluate = EVALUATE["evaluate"] | {"shell": {"command": "sh bench.sh {weights}"}}
