@@ -86,14 +86,13 @@ def _estimate_from_test_rows(outcome: SweepOutcome, winner: ScoredTrial) -> Esti
 def _estimate_from_replicates(analysis: Analysis) -> Estimate | None:
     replicates = analysis.outcome.replicates
     held_out = analysis.held_out(analysis.configurations)
-    loss_interval = held_out.interval(replicates.folds) if held_out else None
-    if held_out is None or loss_interval is None:
+    if held_out is None:
         return None
     objective = analysis.outcome.objectives[0]
     return Estimate(
         metric=objective.metric,
         value=objective.to_score(held_out.mean),
-        interval=loss_interval.times(objective.sign),
+        interval=held_out.interval(replicates.folds).times(objective.sign),
         source="folds" if replicates.folds else "seeds",
         sample=format_count(len(held_out.losses), replicates.unit),
     )

@@ -26,7 +26,7 @@ class HeldOut:
 
     @property
     def mean(self) -> float:
-        """The estimate of the winner's loss. There must be a held-out loss."""
+        """The estimate of the winner's loss."""
         return statistics.fmean(self.losses.values())
 
     def gap_to(self, reference: "HeldOut", paired: PairedComparisons) -> Interval | None:
@@ -35,14 +35,12 @@ class HeldOut:
         own_losses = {position: self.losses[position] for position in common}
         return paired.gap(own_losses, {position: reference.losses[position] for position in common})
 
-    def interval(self, folds: int) -> Interval | None:
-        """Return the interval of the winner's true loss, or None if it has too few replicates.
+    def interval(self, folds: int) -> Interval:
+        """Return the interval of the winner's true loss.
 
         A few runs often hide how noisy a configuration is, so the noise is at least that of the best contenders.
         """
         winner = self.contenders[0]
-        if not self.losses or len(winner) < 2:
-            return None
         variances = [statistics.variance(losses.values()) for losses in pooled_for_noise(self.contenders)]
         spread = math.sqrt(max(statistics.variance(winner.values()), statistics.fmean(variances)))
         critical = critical_t(degrees_of_freedom(len(winner), folds), ESTIMATE_ERROR_RATE)
@@ -54,6 +52,8 @@ class HeldOut:
 
 def held_out(contenders: Mapping[str, ReplicateLosses], first_has_chosen: bool) -> HeldOut:
     """Return the held-out losses of a choice among configurations, which are given by their groups, the winner first.
+
+    The winner must have two or more replicates.
 
     `first_has_chosen` says that a sampler, a scheduler or the choice of finalists went by the first replicate alone.
     Otherwise that one is held out too, and is scored on the configuration that all the later ones choose.
@@ -74,7 +74,7 @@ def held_out(contenders: Mapping[str, ReplicateLosses], first_has_chosen: bool) 
             counts[group] += 1
 
     first = positions[0]
-    if not first_has_chosen and len(positions) > 1:
+    if not first_has_chosen:
         standings = [
             ((totals[group] - losses[first]) / (counts[group] - 1), group)
             for group, losses in contenders.items()

@@ -259,12 +259,15 @@ class Analysis:
         rivals = zip(contenders[1:], losses[1:], strict=True)
         leads = {id(rival): paired.gap(rival_losses, losses[0]) for rival, rival_losses in rivals}
         # Where the table of differences compares the same two, its interval counts, so that the verdicts agree.
-        baseline = self.baseline
-        if baseline and baseline.best is self.leader:
-            leads |= {key: gap for key, gap in self.gaps_to_baseline.items() if key in leads and gap}
-        elif baseline and id(baseline.best) in leads and (gap := self.gaps_to_baseline.get(id(self.leader))):
-            leads[id(baseline.best)] = gap.times(-1)
-        return leads
+        return leads | {key: lead for key, lead in self._leads_from_baseline_gaps().items() if key in leads}
+
+    def _leads_from_baseline_gaps(self) -> dict[int, Interval]:
+        """Return the leader's advantage over the baseline, or over each other cell if it is the baseline itself."""
+        gaps = {key: gap for key, gap in self.gaps_to_baseline.items() if gap}
+        if self.baseline is None or self.baseline.best is self.leader:
+            return gaps
+        own_gap = gaps.get(id(self.leader))
+        return {id(self.baseline.best): own_gap.times(-1)} if own_gap else {}
 
     @cached_property
     def baseline(self) -> Cell | None:

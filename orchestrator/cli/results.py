@@ -66,7 +66,7 @@ def results(
     remark = _remark_on_other_trials(outcome)
     if remark:
         note(remark)
-    raise typer.Exit(0 if all(block.best for block in outcome.ranking.within_blocks) else 1)
+    raise typer.Exit(0 if outcome.ranking.has_every_winner else 1)
 
 
 @app.command()

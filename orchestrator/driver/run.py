@@ -62,10 +62,7 @@ class Outcome:
     @property
     def _has_answer(self) -> bool:
         """Whether every block has a winner, and no evaluation that the answer needs has failed."""
-        results = self.results
-        if any(block.best is None for block in results.ranking.within_blocks):
-            return False
-        return not results.failed_evaluations
+        return self.results.ranking.has_every_winner and not self.results.failed_evaluations
 
     @property
     def status(self) -> int:

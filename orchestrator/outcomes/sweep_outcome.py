@@ -31,6 +31,7 @@ from orchestrator.recipes import registry
 from orchestrator.recipes.recipe import Recipe
 from orchestrator.search import stored_trials
 from orchestrator.spec import needs, writing
+from orchestrator.spec.methods import SCHEDULERS
 from orchestrator.spec.settings import Tracking
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
@@ -74,6 +75,12 @@ class SweepOutcome:
     def description(self) -> str:
         """The spec's free text about the sweep, which may be empty."""
         return str(self.spec.get("description") or "")
+
+    @property
+    def changes_values_in_mid_run(self) -> bool:
+        """Whether the sweep's scheduler gives running trials new values, as PBT does."""
+        scheduler_name = self.spec.get("scheduler", {}).get("name")
+        return SCHEDULERS.get(scheduler_name, SCHEDULERS["none"]).mutates
 
     @cached_property
     def recipe(self) -> Recipe[Any]:

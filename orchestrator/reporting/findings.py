@@ -20,7 +20,6 @@ from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.reporting import documents, fit_text, transfer_text
 from orchestrator.reporting.headline import MAX_TIES_NAMED
 from orchestrator.reporting.score_text import format_gap
-from orchestrator.spec.methods import SCHEDULERS
 
 MAX_METRICS_NAMED = 5
 
@@ -152,10 +151,8 @@ def advice(analysis: Analysis) -> Iterator[Advice]:
     by_arguments = {found.arguments: found for block in analysis.within_blocks for found in edge_advice(block)}
     yield from by_arguments.values()
     outcome = analysis.outcome
-    scheduler_name = outcome.spec.get("scheduler", {}).get("name")
-    scheduler = SCHEDULERS.get(scheduler_name, SCHEDULERS["none"])
     has_one_seed = not outcome.replicates and not analysis.axes("seed")
-    if outcome.best and len(outcome.records) > 1 and has_one_seed and not scheduler.mutates:
+    if outcome.best and len(outcome.records) > 1 and has_one_seed and not outcome.changes_values_in_mid_run:
         yield Advice(
             text="One seed cannot show how much of a gap is noise. Repeat the best",
             arguments="seeds=auto" if len(outcome.objectives) == 1 else "'seeds={count: 5, top: 3}'",

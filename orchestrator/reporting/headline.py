@@ -14,7 +14,6 @@ from orchestrator.core.scoring.standing import ScoredTrial, constrained_value
 from orchestrator.core.values import format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.reporting.score_text import configuration_scores, format_gap, settings_text
-from orchestrator.spec.methods import SCHEDULERS
 
 MAX_TIES_NAMED = 3
 WHAT_INTERVALS_COVER = {
@@ -158,8 +157,7 @@ def _way_to_an_estimate(analysis: Analysis) -> str:
         return "It has no score on data.test yet."
     if metric_on_test_rows(outcome):
         return "`data.test` would give an honest one, without training again."
-    scheduler = SCHEDULERS.get(outcome.spec.get("scheduler", {}).get("name"), SCHEDULERS["none"])
-    if scheduler.mutates:
+    if outcome.changes_values_in_mid_run:
         return "`evaluate` can score its weights on other data."
     if analysis.leader.identical:
         return "Its seeds all run alike, and `folds: 5` would give an honest one."

@@ -114,7 +114,7 @@ def _sweep_state(outcome: SweepOutcome) -> str:
     ending = outcome.history.runs[-1].end
     if ending is None:
         return "interrupted"
-    if ending.state == "finished" and not all(block.best for block in outcome.ranking.within_blocks):
+    if ending.state == "finished" and not outcome.ranking.has_every_winner:
         return "failed"
     return ending.state
 

@@ -44,7 +44,9 @@ def race(contenders: Sequence[Results], replicates: Replicates) -> list[int]:
         survivors = [index for index in remaining if index in close or (index in pilots and length < least)]
         if len(survivors) > 1 or length < least:
             remaining = survivors
-        elif not survivors or length >= ROUNDS_TO_CONFIRM or not _awaits_proof(so_far, survivors[0], replicates):
+        elif (
+            not survivors or length >= ROUNDS_TO_CONFIRM or not _awaits_proof(so_far, survivors[0], spread, replicates)
+        ):
             break
         for index in remaining:
             owed[index] = max(owed[index], length + 1)
@@ -69,13 +71,13 @@ def _close_to_leader(
     return close
 
 
-def _awaits_proof(contenders: Sequence[ReplicateLosses], leader: int, replicates: Replicates) -> bool:
+def _awaits_proof(contenders: Sequence[ReplicateLosses], leader: int, spread: float, replicates: Replicates) -> bool:
     """Tell whether the leader seems far ahead of all, but so few rounds have run that the answer would name a tie."""
     rivals = [losses for index, losses in enumerate(contenders) if index != leader]
     paired = PairedComparisons([contenders[leader], *rivals], comparisons=len(rivals), replicates=replicates)
-    leads = [lead for rival in rivals if (lead := paired.gap(rival, contenders[leader]))]
-    wide_gap = WIDE_GAP * noise_of_gaps(contenders).spread
-    seems_far_ahead = all(statistics.fmean(lead) > wide_gap for lead in leads)
+    gaps = [paired.gap(rival, contenders[leader]) for rival in rivals]
+    leads = [gap for gap in gaps if gap]
+    seems_far_ahead = all(statistics.fmean(lead) > WIDE_GAP * spread for lead in leads)
     return seems_far_ahead and any(lead.low <= 0 for lead in leads)
 
 

@@ -39,6 +39,11 @@ class Ranking:
         return self.blocks or [self]
 
     @property
+    def has_every_winner(self) -> bool:
+        """Whether the sweep has a winner, and under `blocks` whether each block has one."""
+        return all(block.best is not None for block in self.within_blocks)
+
+    @property
     def best(self) -> ScoredTrial | None:
         """The winner, or None if no trial may win."""
         has_winner = self.order and self.order[0].may_win and not self.awaits_series
