@@ -10,6 +10,7 @@ from orchestrator.core.records import Checkpoint, Note, Report
 from orchestrator.core.trial_record import ENDED
 from orchestrator.search.budget.policy import Budget
 from orchestrator.search.candidate import SLACK, Candidate
+from orchestrator.search.outlook import Outlook
 from orchestrator.search.warm_start.sources import WarmStartSources
 from orchestrator.spec import methods
 from orchestrator.spec.space import Cell, Point
@@ -103,6 +104,15 @@ class Scheduler:
     def rules_out(self, trial: Candidate) -> bool:
         """Tell whether a queued trial's stored reports are enough to prune it, so that it need not start again."""
         return False
+
+    def outlook(self, cell: Cell) -> Outlook:
+        """Return what the search of one of the scope's cells has spent, and what it may still gain."""
+        trials = [trial for trial in self.trials if trial.spec.cell is cell]
+        spent_runs = 0.0
+        for trial in trials:
+            was_cut_short = self.end is not None and (trial.waiting or trial.record.state == "pruned")
+            spent_runs += min(trial.reached / (self.end or 1), 1) if was_cut_short else 1
+        return Outlook(spent_runs=spent_runs)
 
     def goes_first(self) -> bool:
         """Tell whether free slots go to this scheduler for now, and not to all scopes in turn."""
