@@ -8,7 +8,7 @@ that far, and the others branch off, which means that they start from its checkp
 effect before some step, so trials that differ in it can still share the steps before that.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
@@ -161,6 +161,14 @@ class Recipe(Generic[Config]):
         The changed trial holds nothing out and evaluates nothing.
         """
         return None
+
+    def cheaper_versions(self, values: Mapping[str, Any], axes: Collection[str]) -> list[dict[str, Any]]:
+        """Return the rungs that `proxy: auto` stands for, the cheapest first, or an empty list if there are none.
+
+        Each rung maps dotted keys to values that make a trial cheaper, and leave its best settings much the same.
+        `values` holds a full trial's dotted keys with their defaults, and `axes` the keys that no rung may set.
+        """
+        return []
 
     def doubts_about_winner(self, metrics: Mapping[str, float]) -> Iterable[str]:
         """Return a sentence for each sign that the best trial has learned nothing, given the report that it won by."""
