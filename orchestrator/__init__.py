@@ -9,11 +9,24 @@ from orchestrator.core.errors import SpecError, SweepError
 if TYPE_CHECKING:
     from orchestrator.api import fit, plan, results, run
     from orchestrator.core.recipe_config import RecipeConfig
+    from orchestrator.recipes.prior import Prior
     from orchestrator.recipes.recipe import Recipe
     from orchestrator.training.callbacks import Callback
     from orchestrator.trial.trial import Trial
 
-__all__ = ["Callback", "Recipe", "RecipeConfig", "SpecError", "SweepError", "Trial", "fit", "plan", "results", "run"]
+__all__ = [
+    "Callback",
+    "Prior",
+    "Recipe",
+    "RecipeConfig",
+    "SpecError",
+    "SweepError",
+    "Trial",
+    "fit",
+    "plan",
+    "results",
+    "run",
+]
 __version__ = "0.2.0"
 
 _MODULE_OF = {
@@ -22,6 +35,7 @@ _MODULE_OF = {
     "results": "orchestrator.api",
     "run": "orchestrator.api",
     "Callback": "orchestrator.training.callbacks",
+    "Prior": "orchestrator.recipes.prior",
     "Recipe": "orchestrator.recipes.recipe",
     "RecipeConfig": "orchestrator.core.recipe_config",
     "Trial": "orchestrator.trial.trial",

@@ -1,6 +1,7 @@
 """Finds the axes on which the winner lies at the edge of the range, and writes the overrides that widen them."""
 
 import copy
+import dataclasses
 import json
 import math
 import re
@@ -14,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from orchestrator.analysis.size_axes import is_size_axis
 from orchestrator.analysis.sweep_analysis import Analysis, best_member, losses_of, params_of
 from orchestrator.core.stored_axes import Dimension
-from orchestrator.core.values import is_number, nest
+from orchestrator.core.values import flatten, is_number, nest
 from orchestrator.spec.axes import stepped
 from orchestrator.spec.methods import Search
 
@@ -69,7 +70,8 @@ def edges(analysis: Analysis) -> Iterator[Edge]:
     # An override replaces a whole top-level axis, with all the axes inside its variants. `_widen` therefore collects
     # its changes in this copy, so that a later override keeps what an earlier one widened.
     space = copy.deepcopy(outcome.spec.get("space", {}))
-    for axis in analysis.dimensions:
+    for written_axis in analysis.dimensions:
+        axis = _with_prior_range(written_axis, analysis) if written_axis.is_recommended else written_axis
         side = _winning_side(axis, tied_params)
         if side is None:
             continue
@@ -85,6 +87,18 @@ def edges(analysis: Analysis) -> Iterator[Edge]:
         if not axis.makes_cells:  # it is searched, whereas a new value on a grid brings its own trials
             overrides += _more_trials(outcome.spec)
         yield Edge(axis=axis, value=tied_params[0][axis.key], side=side, wider=wider, overrides=overrides)
+
+
+def _with_prior_range(axis: Dimension, analysis: Analysis) -> Dimension:
+    """Return a recommended search as the range that the recipe gives for the winner's settings, if it gives one."""
+    winner = best_member(analysis.leader).trial
+    try:
+        prior = analysis.outcome.recipe.priors(flatten(winner.config)).get(axis.key)
+    except (TypeError, ValueError):  # a value came from the environment, and was not stored
+        return axis
+    if prior is None or prior.bounds is None:
+        return axis
+    return dataclasses.replace(axis, form="loguniform", values=list(prior.bounds))
 
 
 def _winning_side(axis: Dimension, tied_params: list[dict[str, Any]]) -> Side | None:

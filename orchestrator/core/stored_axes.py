@@ -28,8 +28,8 @@ class Dimension:
     """One axis of a stored space. The same key has a Dimension in each variant that sets it."""
 
     key: str
-    form: str  # "grid", "choice", or the name of a distribution
-    values: list[Any]  # the options, the names of the variants, or the distribution's two numbers
+    form: str  # "grid", "choice", the name of a distribution, or "search" for one that the recipe gives each cell
+    values: list[Any]  # the options, the names of the variants, or the distribution's two numbers, if it has them
     step: float | None  # the spacing of a distribution's values, if the spec gives one
     has_variants: bool  # its options are variants, so its key only labels the choice and is not passed to the recipe
     parents: tuple[Variant, ...]  # the variants that it lies in, the outermost first
@@ -41,20 +41,25 @@ class Dimension:
         return self.form in ("grid", "choice")
 
     @property
+    def is_recommended(self) -> bool:
+        """Whether it is `{search: recommended}`, whose range depends on the cell, so that `values` is empty."""
+        return self.form == "search"
+
+    @property
     def varies(self) -> bool:
         """Whether the axis can take more than one value."""
         return not self.is_listed or len(self.values) > 1
 
     @property
     def is_numeric(self) -> bool:
-        """Whether all its values are numbers."""
-        return not self.has_variants and all(is_number(value) for value in self.values)
+        """Whether it has values, and all of them are numbers."""
+        return not self.has_variants and not self.is_recommended and all(is_number(value) for value in self.values)
 
     @property
     def is_log_scale(self) -> bool:
         """Whether it is a logarithmic distribution, or a list of positive numbers that span a wide ratio."""
         if not self.is_listed:
-            return self.form.startswith("log")
+            return self.form.startswith("log") or self.is_recommended
         return self.is_numeric and 0 < LOG_SCALE_RATIO * min(self.values) <= max(self.values)
 
     def applies(self, params: Mapping[str, Any]) -> bool:
@@ -73,7 +78,7 @@ def dimensions(
     for key, written in space.items():
         axis: dict[str, Any] = {"grid": written} if isinstance(written, list) else written
         form = next(name for name in axis if name not in ("step", "weights"))
-        options = axis[form]
+        options = [] if form == "search" else axis[form]
         makes_cells = may_make_cells and form == "grid"
         yield Dimension(
             key=key,

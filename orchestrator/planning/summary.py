@@ -2,13 +2,13 @@
 
 import dataclasses
 
-from orchestrator.core.formatting import format_bytes, format_count, format_table, printable
+from orchestrator.core.formatting import format_bytes, format_count, format_params, format_table, printable
 from orchestrator.core.values import format_param, format_value, to_plain
 from orchestrator.planning.memory import GIB
 from orchestrator.planning.plan import SweepPlan
 from orchestrator.spec import needs, writing
-from orchestrator.spec.axes import Axis, Choice, Grid, Setting
-from orchestrator.spec.space import walk
+from orchestrator.spec.axes import Axis, Choice, Grid, RecommendedSearch, Setting
+from orchestrator.spec.space import key_of, walk
 from orchestrator.spec.trials import TrialSpec
 
 MAX_TRIAL_ROWS = 10
@@ -128,7 +128,11 @@ def _axes_table(plan: SweepPlan) -> str:
     """Return a table of the axes and the seeds, or nothing if the sweep has neither."""
     rows = []
     for variant_path, key, axis in walk(plan.spec.document.space):
-        if key not in plan.unknown:
+        if key in plan.unknown:
+            continue
+        if isinstance(axis, RecommendedSearch):
+            rows += _prior_rows(plan, variant_path + key, axis)
+        else:
             rows.append([variant_path + key, _axis_text(key, axis)])
     replicates = plan.spec.replicates
     if replicates.races:
@@ -138,6 +142,26 @@ def _axes_table(plan: SweepPlan) -> str:
     if replicates.folds:
         rows.append(["folds", str(replicates.folds)])
     return format_table(["axis", "values"], rows) if rows else ""
+
+
+def _prior_rows(plan: SweepPlan, title: str, axis: RecommendedSearch) -> list[list[str]]:
+    """Return the row of a recommended search. If its prior differs between cells, each of the first cells has a row."""
+    text_by_cell: dict[str, str] = {}
+    for planned in plan.spec.cells:
+        dimensions = planned.cell.dimensions() if planned.priors else {}
+        for name, prior in planned.priors.items():
+            if dimensions[name].origin is axis.origin:
+                cell_name = format_params(plan.spec.replicates.grid.cell_values(planned.first.definition()))
+                text_by_cell[cell_name] = (
+                    f"{_axis_text(key_of(name), dimensions[name])}, centre {format_value(prior.centre)}"
+                )
+    texts = set(text_by_cell.values())
+    if len(texts) == 1:
+        return [[title, f"recommended: {texts.pop()}"]]
+    rows = [[f"  {cell_name}", text] for cell_name, text in text_by_cell.items()]
+    if len(rows) > MAX_TRIAL_ROWS:
+        rows[MAX_TRIAL_ROWS:] = [[f"  … and {len(rows) - MAX_TRIAL_ROWS:,} more", ""]]
+    return [[title, "recommended"], *rows]
 
 
 def _axis_text(key: str, axis: Axis) -> str:

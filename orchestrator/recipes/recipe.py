@@ -20,6 +20,7 @@ from orchestrator.core.recipe_config import RecipeConfig
 from orchestrator.core.trajectory import Trajectory
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.recipes.memory_model import MemoryModel
+from orchestrator.recipes.prior import Prior
 from orchestrator.recipes.serving import ServedModel
 from orchestrator.recipes.size_model import SizeModel
 from orchestrator.training.footprint import Footprint
@@ -161,6 +162,14 @@ class Recipe(Generic[Config]):
         The changed trial holds nothing out and evaluates nothing.
         """
         return None
+
+    def priors(self, values: Mapping[str, Any]) -> dict[str, Prior]:
+        """Return what `{search: recommended}` stands for, by key, for trials whose other keys have these values.
+
+        `values` holds dotted keys with their defaults and with absolute paths, and has not been validated yet. The
+        result must be the same on every machine, so it may depend only on those values and on the files they name.
+        """
+        return {}
 
     def cheaper_versions(self, values: Mapping[str, Any], axes: Collection[str]) -> list[dict[str, Any]]:
         """Return the rungs that `proxy: auto` stands for, the cheapest first, or an empty list if there are none.

@@ -53,6 +53,16 @@ class Recommended:
 
 
 @dataclass(frozen=True)
+class RecommendedSearch:
+    """A searched axis whose range the recipe gives, for each cell."""
+
+    origin: Origin
+
+    def __str__(self) -> str:
+        return "recommended"
+
+
+@dataclass(frozen=True)
 class Borrowed:
     """An axis whose values come from the results of a needed sweep, which is one that the spec lists in `needs`."""
 
@@ -254,7 +264,7 @@ class Variants:
 
 
 Searched = Choice | Interval | Normal
-Axis = Grid | Recommended | Borrowed | Variants | Searched
+Axis = Grid | Recommended | RecommendedSearch | Borrowed | Variants | Searched
 Space = dict[str, Axis]
 
 

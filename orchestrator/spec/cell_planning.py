@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.values import to_plain
+from orchestrator.spec import recommended_search
 from orchestrator.spec.baseline_cells import BaselineCells
 from orchestrator.spec.forms import MAX_TRIALS
-from orchestrator.spec.space import Cell, Point, at_random, count_cells, expand
+from orchestrator.spec.recommended_search import ResolvedCell
+from orchestrator.spec.space import Cell, Point, at_middle, at_random, count_cells, expand
 from orchestrator.spec.sweep import PlannedCell, Spec
 from orchestrator.spec.trials import Notice, TrialSpec
 from orchestrator.spec.validation import Context
@@ -72,7 +74,7 @@ class CellPlanner:
         signatures: set[Hashable] = set()
         trial_count = 0
         for cell in itertools.chain(BaselineCells(spec), expand(self._document.space)):
-            plan = self._plan_searched_cell(cell) if cell.searched else self._plan_plain_cell(cell)
+            plan = self._plan_cell(cell)
             if plan is None or plan.signature in signatures:
                 continue
             signatures.add(plan.signature)
@@ -82,6 +84,15 @@ class CellPlanner:
                 raise TooManyTrials(trial_count)
         return self._survey
 
+    def _plan_cell(self, cell: Cell) -> _CellPlan | None:
+        """Return the plan of any cell, or None if it has no valid trial."""
+        try:
+            resolved = recommended_search.resolve(cell, self._spec.builder)
+        except SpecError as error:
+            self._note_invalid_trial(error)
+            return None
+        return self._plan_searched_cell(resolved) if resolved.cell.searched else self._plan_plain_cell(cell)
+
     def _plan_plain_cell(self, cell: Cell) -> _CellPlan | None:
         """Return the plan of a cell without a search, or None if its trial is ruled out or invalid."""
         trial = self._first_allowed(cell, [{}])
@@ -89,14 +100,15 @@ class CellPlanner:
             return None
         return _CellPlan(planned=PlannedCell(cell=cell, starts=[{}], first=trial), signature=trial.id)
 
-    def _plan_searched_cell(self, cell: Cell) -> _CellPlan | None:
+    def _plan_searched_cell(self, resolved: ResolvedCell) -> _CellPlan | None:
         """Return the plan of a cell with a search, or None if no valid trial is found in it.
 
         It builds the search's first trial, and a probe for each end of each range and each option of each choice. The
         probes bring out invalid values before the sweep runs, and their ids show whether two cells are duplicates.
         """
+        cell = resolved.cell
         size = cell.size()
-        given_starts = self._given_starts(cell)
+        given_starts = [*self._given_starts(resolved), *self._prior_starts(resolved)]
         first = given_starts[0] if given_starts else self._random_start(cell, size)
         probed = [self._first_allowed(cell, self._draws(cell, probe, MAX_DRAWS_FOR_PROBE)) for probe in cell.probes()]
         if first is None:
@@ -113,17 +125,21 @@ class CellPlanner:
         starts = [trial.point for trial in given_starts]
         if not starts and self._search.kind:  # a sampler that is given as a class chooses its own first point
             starts = [first.point]
-        planned = PlannedCell(cell=cell, starts=starts, first=first, size=int(min(size, self._search.trials)))
+        planned = PlannedCell(
+            cell=cell, starts=starts, first=first, size=int(min(size, self._search.trials)), priors=resolved.priors
+        )
         return _CellPlan(planned=planned, signature=ids)
 
-    def _given_starts(self, cell: Cell) -> list[TrialSpec]:
+    def _given_starts(self, resolved: ResolvedCell) -> list[TrialSpec]:
         """Return the trials for those points of `search.start` that lie in this cell, and note those points as used.
 
-        A searched axis that a point leaves out gets a random value.
+        A searched axis that a point leaves out gets its prior's centre, or else a random value.
         """
+        cell = resolved.cell
+        centre = resolved.starts[0] if resolved.starts else None
         trials: list[TrialSpec] = []
         for index, values in enumerate(self._search.start):
-            point = cell.find(values, otherwise=at_random(random.Random(self._search.seed)))
+            point = cell.find(values, otherwise=at_random(random.Random(self._search.seed), centre))
             # `find` looks only at the searched axes, so the values of the grid axes are compared here.
             if point is None or not _has_values(cell.fill(point), values):
                 continue
@@ -132,6 +148,18 @@ class CellPlanner:
                 self._survey.used_starts.add(index)
                 trials.append(trial)
         return trials
+
+    def _prior_starts(self, resolved: ResolvedCell) -> list[TrialSpec]:
+        """Return the trials for the priors' centre and neighbours.
+
+        The other searched axes lie at their middles, for which the priors were scaled, unless `where` rules that out.
+        """
+        cell = resolved.cell
+        trials = []
+        for start in resolved.starts:
+            points = itertools.chain([cell.draw(at_middle(start))], self._draws(cell, start, MAX_DRAWS_FOR_PROBE))
+            trials.append(self._first_allowed(cell, points))
+        return [trial for trial in trials if trial]
 
     def _random_start(self, cell: Cell, size: float) -> TrialSpec | None:
         """Return the first random trial that `where` allows, or None if none is found or that trial is invalid.
@@ -175,14 +203,17 @@ class CellPlanner:
             try:
                 trial = self._spec.trial(cell, point)
             except SpecError as error:
-                self._survey.invalid_trials += 1
-                if self._survey.invalid_trials < MAX_REPORTED_TRIALS:
-                    self._document.problems += error.problems
+                self._note_invalid_trial(error)
                 return None
             if trial:
                 self._record(trial)
                 return trial
         return None
+
+    def _note_invalid_trial(self, error: SpecError) -> None:
+        self._survey.invalid_trials += 1
+        if self._survey.invalid_trials < MAX_REPORTED_TRIALS:
+            self._document.problems += error.problems
 
     def _record(self, trial: TrialSpec) -> None:
         """Add what a valid trial shows to the survey, and its secrets and input files to the spec.

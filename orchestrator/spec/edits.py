@@ -27,7 +27,18 @@ from orchestrator.core.values import (
     to_plain,
 )
 from orchestrator.spec import writing, written_secrets
-from orchestrator.spec.axes import Borrowed, Choice, Grid, Interval, Normal, Recommended, Setting, Space, Variants
+from orchestrator.spec.axes import (
+    Borrowed,
+    Choice,
+    Grid,
+    Interval,
+    Normal,
+    Recommended,
+    RecommendedSearch,
+    Setting,
+    Space,
+    Variants,
+)
 from orchestrator.spec.document import Document
 from orchestrator.spec.nodes import Node, Origin
 from orchestrator.spec.space import axis_keys
@@ -37,7 +48,20 @@ LOCAL_KEYS = ("name", "store", "tracking", "notify")  # never sent, since the as
 SENT_FIELDS = ("settings", "space", "where", "warnings", "ever_varied", "pinned", "layer_of", "layers")  # of Document
 SENT_CLASSES: dict[str, type] = {
     cls.__name__: cls
-    for cls in (Grid, Recommended, Borrowed, Choice, Interval, Normal, Variants, Setting, Origin, Node, Problem)
+    for cls in (
+        Grid,
+        Recommended,
+        RecommendedSearch,
+        Borrowed,
+        Choice,
+        Interval,
+        Normal,
+        Variants,
+        Setting,
+        Origin,
+        Node,
+        Problem,
+    )
 }
 NOT_SET = "not set"
 

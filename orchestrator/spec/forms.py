@@ -33,6 +33,7 @@ EXAMPLES = {
 }
 # The one further key that each form takes, if any.
 OPTIONS = dict.fromkeys(EXAMPLES, "step") | {"grid": "", "value": "", "logrange": "count", "choice": "weights"}
+RECOMMENDED_SEARCH = "{search: recommended}"
 BORROWED_OPTIONS = {"near": "factor", "top": "count"}
 
 
@@ -42,8 +43,15 @@ def check_key(key: str, origin: Origin) -> None:
         raise SpecError(f"{key[:80]!r} is not a key: dots go between names, at most {MAX_KEY_DOTS} of them.", origin)
 
 
+def is_recommended_search(mapping: Mapping[str, Node]) -> bool:
+    """Tell whether a mapping holds `search: recommended`. With any other value, `search` is an ordinary key."""
+    return "search" in mapping and mapping["search"].value == "recommended"
+
+
 def looks_like_axis(mapping: Mapping[str, Node]) -> bool:
     """Tell whether a mapping holds one axis form with a list, and nothing else but that form's option."""
+    if is_recommended_search(mapping):
+        return True
     forms = [name for name, node in mapping.items() if name in EXAMPLES and isinstance(node.value, list)]
     return len(forms) == 1 and set(mapping) <= {forms[0], OPTIONS[forms[0]]}
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from orchestrator.recipes import registry
 from orchestrator.spec import needs
-from orchestrator.spec.forms import EXAMPLES
+from orchestrator.spec.forms import EXAMPLES, RECOMMENDED_SEARCH
 from orchestrator.spec.settings import Common, Settings
 
 Schema = dict[str, Any]
@@ -178,6 +178,7 @@ def _axis_schema() -> Schema:
     keys["value"] = {}
     keys["choice"] = values_or_variants
     keys["grid"] = {"anyOf": [values_or_variants, {"const": "recommended"}]}
+    keys["search"] = {"anyOf": [{"const": "recommended", "description": RECOMMENDED_SEARCH}, _ref("axis")]}
     keys |= {form: {"description": example} for form, example in needs.FORMS.items()}
     keys |= {"step": number, "count": number, "weights": {"type": "array", "items": number}}
     return {"properties": keys, "additionalProperties": _ref("axis")}

@@ -21,6 +21,7 @@ from orchestrator.spec.axes import (
     Grid,
     Interval,
     Recommended,
+    RecommendedSearch,
     Searched,
     Setting,
     Space,
@@ -53,12 +54,19 @@ class Cell:
     fixed: dict[str, Setting] = field(default_factory=dict)
     labels: frozenset[str] = frozenset()  # the keys that only name a variant
     searched: dict[str, Searched | Branches] = field(default_factory=dict)
+    recommended: dict[str, RecommendedSearch] = field(default_factory=dict)  # planning moves these into `searched`
 
     def __or__(self, other: "Cell") -> "Cell":
         """Return a cell with the keys of both. For a key that both have, the other cell decides."""
         fixed = {key: setting for key, setting in self.fixed.items() if key not in other.searched}
         searched = {key: axis for key, axis in self.searched.items() if key not in other.fixed}
-        return Cell(fixed=fixed | other.fixed, labels=self.labels | other.labels, searched=searched | other.searched)
+        recommended = {key: axis for key, axis in self.recommended.items() if key not in other.fixed}
+        return Cell(
+            fixed=fixed | other.fixed,
+            labels=self.labels | other.labels,
+            searched=searched | other.searched,
+            recommended=recommended | other.recommended,
+        )
 
     def draw(self, pick: Pick, prefix: str = "") -> Point:
         """Return the point that `pick` chooses. It is asked only for the dimensions of the variants that it picks."""
@@ -68,7 +76,7 @@ class Cell:
             if isinstance(axis, Branches):
                 index = pick(name, axis.choice)
                 point[name] = index
-                point |= axis.cells[index].draw(pick, _variant_prefix(name, index))
+                point |= axis.cells[index].draw(pick, variant_prefix(name, index))
             else:
                 point[name] = pick(name, axis)
         return point
@@ -81,7 +89,7 @@ class Cell:
             if isinstance(axis, Branches):
                 axes[name] = axis.choice
                 for index, variant in enumerate(axis.cells):
-                    axes |= variant.dimensions(_variant_prefix(name, index))
+                    axes |= variant.dimensions(variant_prefix(name, index))
             else:
                 axes[name] = axis
         return axes
@@ -96,7 +104,7 @@ class Cell:
             name = prefix + key
             value = point[name]
             if isinstance(axis, Branches):
-                variant = axis.cells[value].fill(point, _variant_prefix(name, value))
+                variant = axis.cells[value].fill(point, variant_prefix(name, value))
                 fixed[key] = axis.choice.options[value]
                 fixed |= variant.fixed
                 labels = labels | {key} | variant.labels
@@ -151,7 +159,7 @@ class Cell:
             if isinstance(axis, Branches):
                 for index, variant in enumerate(axis.cells):
                     yield {name: index}
-                    for inner in variant.probes(_variant_prefix(name, index)):
+                    for inner in variant.probes(variant_prefix(name, index)):
                         yield {name: index, **inner}
             elif isinstance(axis, Choice):
                 yield from _axis_points(name, axis)
@@ -160,7 +168,8 @@ class Cell:
                     yield {name: end}
 
 
-def _variant_prefix(dimension: str, index: int) -> str:
+def variant_prefix(dimension: str, index: int) -> str:
+    """Return what goes before the names of the dimensions inside one option of a choice between variants."""
     return f"{dimension}={index}/"
 
 
@@ -192,7 +201,7 @@ def _axis_points(name: str, axis: Searched | Branches) -> Iterator[Point]:
     """Yield a partial point for each value of one axis, with every point of the variant that the value leads to."""
     if isinstance(axis, Branches):
         for index, variant in enumerate(axis.cells):
-            for inner in variant.points(_variant_prefix(name, index)):
+            for inner in variant.points(variant_prefix(name, index)):
                 yield {name: index, **inner}
     elif isinstance(axis, Choice):
         for index in range(len(axis.options)):
@@ -211,6 +220,17 @@ def at_random(generator: random.Random, given: Point | None = None) -> Pick:
         if isinstance(axis, Choice):
             return generator.choices(range(len(axis.options)), axis.weights)[0]
         return axis.value(generator.random())
+
+    return pick
+
+
+def at_middle(given: Point | None = None) -> Pick:
+    """Return a Pick that takes the middle of each range and of each list of options, except those that are `given`."""
+
+    def pick(name: str, axis: Searched) -> Any:
+        if given and name in given:
+            return given[name]
+        return (len(axis.options) - 1) // 2 if isinstance(axis, Choice) else axis.value(0.5)
 
     return pick
 
@@ -234,12 +254,14 @@ def expand(space: Space) -> Iterator[Cell]:
     for parts in itertools.product(*columns):
         fixed: dict[str, Setting] = {}
         searched: dict[str, Searched | Branches] = {}
+        recommended: dict[str, RecommendedSearch] = {}
         labels: frozenset[str] = frozenset()
         for part in parts:
             fixed.update(part.fixed)
             searched.update(part.searched)
+            recommended.update(part.recommended)
             labels |= part.labels
-        yield Cell(fixed=fixed, labels=labels, searched=searched)
+        yield Cell(fixed=fixed, labels=labels, searched=searched, recommended=recommended)
 
 
 def _partial_cells(key: str, axis: Axis) -> list[Cell]:
@@ -247,6 +269,8 @@ def _partial_cells(key: str, axis: Axis) -> list[Cell]:
     assert not isinstance(axis, Recommended | Borrowed), "loading fills these in"
     if isinstance(axis, Grid):
         return [Cell(fixed={key: option}) for option in axis.options]
+    if isinstance(axis, RecommendedSearch):
+        return [Cell(recommended={key: axis})]
     if not isinstance(axis, Variants):
         return [Cell(searched={key: axis})]
     if axis.searched:  # a grid inside a searched variant still makes cells

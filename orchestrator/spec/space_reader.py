@@ -11,7 +11,18 @@ from orchestrator.core.config import did_you_mean
 from orchestrator.core.errors import Problem, SpecError
 from orchestrator.core.values import as_text, canonical_json, exact_json, format_value, is_number, is_within, to_plain
 from orchestrator.spec import foreign_axes, foreign_syntax, forms, needs
-from orchestrator.spec.axes import Axis, Borrowed, Choice, Grid, Interval, Recommended, Setting, Space, Variants
+from orchestrator.spec.axes import (
+    Axis,
+    Borrowed,
+    Choice,
+    Grid,
+    Interval,
+    Recommended,
+    RecommendedSearch,
+    Setting,
+    Space,
+    Variants,
+)
 from orchestrator.spec.forms import BORROWED_OPTIONS, EXAMPLES, MAX_NUMBER, MAX_TRIALS, OPTIONS
 from orchestrator.spec.nodes import Node, Origin
 
@@ -76,6 +87,10 @@ class SpaceReader:
         if not isinstance(node.value, dict):
             self._refuse_list_of_foreign_axes(key, node)
             return Grid(_listed_values(key, node), node.origin, warning=self._text_meant_as_axis(key, node))
+        if forms.is_recommended_search(node.value):
+            if len(node.value) > 1:
+                raise SpecError(f"space.{key}: {forms.RECOMMENDED_SEARCH} takes nothing else.", node.origin)
+            return RecommendedSearch(node.origin)
         form = forms.borrowed_form(node.value, self._needed)
         if form:
             return self._read_borrowed(key, form, node)
@@ -116,6 +131,9 @@ class SpaceReader:
             if " " not in suggestion.written:
                 message += f" To sweep a key of that name, write it dotted: {key}.{suggestion.written}."
             raise SpecError(message, node.origin)
+        search = node.value["search"].value if node.value.keys() == {"search"} else None
+        if isinstance(search, str) and did_you_mean(search, ["recommended"]):
+            raise SpecError(f"space.{key}: the form is {forms.RECOMMENDED_SEARCH}, not {search}.", node.origin)
         if not node.value:
             raise SpecError(f"space.{key} is empty. Give it values, or null to remove it.", node.origin)
         unknown_sweep = _borrowed_sweep_name(node.value, require_option=False)

@@ -12,6 +12,7 @@ from orchestrator.core.history import History
 from orchestrator.core.replicates import Replicate, Replicates
 from orchestrator.core.values import exact_json
 from orchestrator.recipes import registry
+from orchestrator.recipes.prior import Prior
 from orchestrator.recipes.recipe import Recipe
 from orchestrator.spec import writing
 from orchestrator.spec.axes import Setting
@@ -34,6 +35,7 @@ class PlannedCell:
     starts: list[Point]  # tried first, in order. A cell without a search has one empty point
     first: TrialSpec
     size: int = 1  # how many configurations it runs
+    priors: dict[str, Prior] = field(default_factory=dict)  # of its recommended searches, by the dimension's name
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Turns one point of the space into a validated trial. This runs for every trial of a plan, so it must stay fast."""
 
 import functools
+from typing import Any
 
 from orchestrator.core.config import keys_of
 from orchestrator.core.errors import Problem, SpecError
@@ -77,6 +78,18 @@ class TrialBuilder:
             trial.spelling = Spelling(id=trial.id, group=trial.group, floats=floats)
             self.settle_names(trial)
         return trial
+
+    def unchecked_values(self, cell: Cell) -> dict[str, Any]:
+        """Return a filled cell's dotted keys with their defaults, and with references and paths resolved.
+
+        Nothing is validated, and `where` is not asked. A key whose reference is broken has its default.
+        """
+        settings = self._trial_settings(cell, Replicate())
+        resolver = self._resolver(cell, settings)
+        draft = TrialDraft(self.document, self.recipe, cell, settings, resolver, self.finder, self._known_keys)
+        draft.resolve_references()
+        draft.resolve_paths()
+        return self._defaults | draft.values
 
     def build_test(self, cell: Cell, replicate: Replicate) -> TrialSpec | None:
         """Return what scores a trial's weights on the test rows, or None if it has none. Raises SpecError."""

@@ -74,6 +74,11 @@ class TrialDraft:
             broken=self._broken,
         )
 
+    @property
+    def values(self) -> dict[str, Any]:
+        """The trial's dotted keys after `resolve_paths`. They have not been validated."""
+        return self._values
+
     def resolve_references(self) -> None:
         """Resolve each key's references, and add to `document.unknown` the keys that await a needed sweep's result."""
         resolver = self.resolver

@@ -7,7 +7,7 @@ import yaml
 
 from orchestrator.core.values import nest, parse_scalar, to_plain
 from orchestrator.spec import written_secrets
-from orchestrator.spec.axes import Axis, Choice, Grid, Interval, Normal, Space, Variants
+from orchestrator.spec.axes import Axis, Choice, Grid, Interval, Normal, RecommendedSearch, Space, Variants
 from orchestrator.spec.document import Document
 
 LINE_WIDTH = 110
@@ -17,6 +17,8 @@ def form(axis: Axis) -> list[Any] | dict[str, Any]:
     """Return an axis as a spec would write it."""
     if isinstance(axis, Grid):
         return [to_plain(option.value) for option in axis.options]
+    if isinstance(axis, RecommendedSearch):
+        return {"search": "recommended"}
     written: dict[str, Any]
     if isinstance(axis, Choice):
         written = {"choice": [to_plain(option.value) for option in axis.options], "weights": axis.weights}

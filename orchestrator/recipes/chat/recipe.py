@@ -9,8 +9,9 @@ from orchestrator.core import paths
 from orchestrator.core.errors import TrialError
 from orchestrator.core.paths import Locator, MissingPath, PathResolver
 from orchestrator.core.trial_record import TrialRecord
-from orchestrator.recipes.chat import rubrics, saved_settings, serving
+from orchestrator.recipes.chat import priors, rubrics, saved_settings, serving
 from orchestrator.recipes.chat.config import Config
+from orchestrator.recipes.prior import Prior
 from orchestrator.recipes.recipe import Runner
 from orchestrator.recipes.serving import ServedModel
 from orchestrator.recipes.training_recipe import TRAINING_KEYS, TrainingRecipe
@@ -86,6 +87,9 @@ class ChatRecipe(TrainingRecipe[Config]):
     def evaluation_objective(self, written: Mapping[str, Any]) -> dict[str, str]:
         metric = written.get("evaluation.metric")
         return {"maximize": f"eval/{metric}"} if metric in ("bleu", "judge") else {"minimize": "eval/perplexity"}
+
+    def priors(self, values: Mapping[str, Any]) -> dict[str, Prior]:
+        return priors.priors(values)
 
     def path_keys(self, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
         yield from super().path_keys(values)

@@ -9,8 +9,9 @@ from orchestrator.core.assignment import InputFile
 from orchestrator.core.findings import Finding
 from orchestrator.core.paths import PathResolver
 from orchestrator.core.trial_record import TrialRecord
-from orchestrator.recipes.classify import baseline, local_data, serving
+from orchestrator.recipes.classify import baseline, local_data, priors, serving
 from orchestrator.recipes.classify.config import Config
+from orchestrator.recipes.prior import Prior
 from orchestrator.recipes.recipe import Runner
 from orchestrator.recipes.serving import ServedModel
 from orchestrator.recipes.training_recipe import TrainingRecipe
@@ -37,6 +38,9 @@ class ClassifyRecipe(TrainingRecipe[Config]):
 
     def evaluation_objective(self, written: Mapping[str, Any]) -> dict[str, str]:
         return OBJECTIVE_BY_TASK.get(str(written.get("data.task")), {"maximize": "eval/accuracy"})
+
+    def priors(self, values: Mapping[str, Any]) -> dict[str, Prior]:
+        return priors.priors(values)
 
     def path_keys(self, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
         yield from super().path_keys(values)

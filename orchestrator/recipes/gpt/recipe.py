@@ -8,9 +8,10 @@ from orchestrator.core import paths
 from orchestrator.core.metric_names import PARAMETERS
 from orchestrator.core.paths import PathResolver
 from orchestrator.core.trial_record import TrialRecord
-from orchestrator.recipes.gpt import memory, serving
+from orchestrator.recipes.gpt import memory, priors, serving
 from orchestrator.recipes.gpt.config import Config, Model, likely_vocabulary
 from orchestrator.recipes.memory_model import MemoryEstimate
+from orchestrator.recipes.prior import Prior
 from orchestrator.recipes.recipe import Runner
 from orchestrator.recipes.serving import ServedModel
 from orchestrator.recipes.size_model import Lookup, Sibling
@@ -103,6 +104,9 @@ class GptRecipe(TrainingRecipe[Config]):
         "train": {"duration": "500 steps", "batch_size": 32},
         "space": {"optimizer.lr": {"loguniform": [0.0003, 0.01]}},
     }
+
+    def priors(self, values: Mapping[str, Any]) -> dict[str, Prior]:
+        return priors.priors(values)
 
     def path_keys(self, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
         yield from super().path_keys(values)
