@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from orchestrator import Recipe, RecipeConfig, Trial
+from orchestrator import Prior, Recipe, RecipeConfig, Trial
 from orchestrator.core import paths
 
 
@@ -37,7 +37,10 @@ def train(config: RidgeConfig, trial: Trial) -> None:
 
 class RidgeRecipe(Recipe[RidgeConfig]):
     config_class = RidgeConfig
-    starter = {"table": "rows.csv", "space": {"lr": {"loguniform": [0.01, 1]}}}
+    starter = {"table": "rows.csv", "space": {"lr": {"search": "recommended"}}}
+
+    def priors(self, values):
+        return {"lr": Prior.around(0.1, reach=10, step=3)}
 
     def runner(self):
         return train

@@ -45,7 +45,7 @@ def parse(text: str) -> ParsedDuration:
     return ParsedDuration(amount=amount, unit=unit)
 
 
-def _canonical_duration(value: object) -> str:
+def canonical_duration(value: object) -> str:
     """Return the one spelling that all equal durations share, so that they give the same trial id.
 
     A number without a unit counts steps.
@@ -69,7 +69,7 @@ def _canonical_duration(value: object) -> str:
 
 def _canonical_length(value: object) -> str:
     """Return the canonical spelling of a whole run's length, which cannot be a percentage."""
-    duration = _canonical_duration(value)
+    duration = canonical_duration(value)
     if duration.endswith("%"):
         raise ValueError(f"cannot be a share of itself. Write {_EXAMPLES}")
     return duration
@@ -79,7 +79,7 @@ def _canonical_interval(value: object) -> str:
     """Return the canonical spelling of an interval, which is a duration above zero or `never`."""
     if value == "never":
         return "never"
-    duration = _canonical_duration(value)
+    duration = canonical_duration(value)
     if duration == ZERO:
         raise ValueError("must be above zero, or `never`")
     return duration
@@ -96,7 +96,7 @@ def _canonical_interval_or_time(value: object) -> str:
     return value
 
 
-Duration = Annotated[str, BeforeValidator(_canonical_duration), AMOUNT]
+Duration = Annotated[str, BeforeValidator(canonical_duration), AMOUNT]
 Length = Annotated[str, BeforeValidator(_canonical_length), AMOUNT]
 Interval = Annotated[str, BeforeValidator(_canonical_interval), AMOUNT]
 IntervalOrTime = Annotated[str, BeforeValidator(_canonical_interval_or_time), AMOUNT]

@@ -15,9 +15,9 @@ USUAL_PARAMETERS = 1e9
 REFERENCE_PARAMETERS = 8e9
 REFERENCE_RANK = 16
 REFERENCE_ALPHA = 32
-REFERENCE_RATE = 3.6e-4
-SIZE_EXPONENT = -0.2
-RANK_EXPONENT = 0.2
+REFERENCE_RATE = 3.5e-4
+SIZE_EXPONENT = -0.06
+RANK_EXPONENT = 0.18
 ALPHA_EXPONENT = -0.5  # alpha scales the product of two matrices, and Adam moves each in proportion to the rate
 FULL_RATE_FACTOR = 0.1  # a rule of thumb for the best rate of full fine-tuning over LoRA's at the reference
 

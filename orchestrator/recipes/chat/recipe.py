@@ -1,7 +1,7 @@
 """Describes the recipe `chat`."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,17 +9,21 @@ from orchestrator.core import paths
 from orchestrator.core.errors import TrialError
 from orchestrator.core.paths import Locator, MissingPath, PathResolver
 from orchestrator.core.trial_record import TrialRecord
+from orchestrator.core.values import is_within
 from orchestrator.recipes.chat import priors, rubrics, saved_settings, serving
 from orchestrator.recipes.chat.config import Config
 from orchestrator.recipes.prior import Prior
 from orchestrator.recipes.recipe import Runner
 from orchestrator.recipes.serving import ServedModel
+from orchestrator.recipes.shorter_runs import fewer_rows, shorter_runs
 from orchestrator.recipes.training_recipe import TRAINING_KEYS, TrainingRecipe
 
 if TYPE_CHECKING:
     from orchestrator.training.dry_run import Outline
 
 LAST_REVISION_WITH_FORMER_DEFAULTS = 2
+FEWEST_PROXY_STEPS = 8
+PROXY_GENERATION_SAMPLE = 0.25  # of the validation rows
 PROBABILITIES = [0, 0.1, 0.2, 0.3]
 RECOMMENDED: dict[str, list[Any]] = {
     "optimizer.lr": [1e-6, 5e-6, 1e-5, 5e-5, 1e-4, 3e-4, 5e-4],
@@ -90,6 +94,19 @@ class ChatRecipe(TrainingRecipe[Config]):
 
     def priors(self, values: Mapping[str, Any]) -> dict[str, Prior]:
         return priors.priors(values)
+
+    def cheaper_versions(self, values: Mapping[str, Any], axes: Collection[str]) -> list[dict[str, Any]]:
+        """Return shorter runs, or runs on fewer rows where the number of epochs is an axis.
+
+        Generating answers would take longer than a short run's training, so that is done for a sample of the rows.
+        """
+        rungs = shorter_runs(values, axes, FEWEST_PROXY_STEPS)
+        if not rungs:
+            return fewer_rows(values, axes) if "train" in values["data.sample_splits"] else []
+        sample = {"data.sample": PROXY_GENERATION_SAMPLE, "data.sample_splits": ["validation"]}
+        may_sample = values["data.sample"] == 1 and not any(is_within(key, axes) for key in sample)
+        generates = values["evaluation.metric"] != "perplexity"
+        return [rung | sample for rung in rungs] if generates and may_sample else rungs
 
     def path_keys(self, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
         yield from super().path_keys(values)

@@ -1,6 +1,6 @@
 """Describes the recipe `classify`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +14,13 @@ from orchestrator.recipes.classify.config import Config
 from orchestrator.recipes.prior import Prior
 from orchestrator.recipes.recipe import Runner
 from orchestrator.recipes.serving import ServedModel
+from orchestrator.recipes.shorter_runs import fewer_rows, shorter_runs
 from orchestrator.recipes.training_recipe import TrainingRecipe
 
 if TYPE_CHECKING:
     from orchestrator.training.dry_run import Outline
 
+FEWEST_PROXY_STEPS = 32  # a new head needs about so many to leave the most frequent class behind
 OBJECTIVE_BY_TASK = {"multi_label": {"maximize": "eval/f1_micro"}, "regression": {"minimize": "eval/rmse"}}
 
 
@@ -41,6 +43,10 @@ class ClassifyRecipe(TrainingRecipe[Config]):
 
     def priors(self, values: Mapping[str, Any]) -> dict[str, Prior]:
         return priors.priors(values)
+
+    def cheaper_versions(self, values: Mapping[str, Any], axes: Collection[str]) -> list[dict[str, Any]]:
+        """Return shorter runs, or runs on fewer rows where the number of epochs is an axis."""
+        return shorter_runs(values, axes, FEWEST_PROXY_STEPS) or fewer_rows(values, axes)
 
     def path_keys(self, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
         yield from super().path_keys(values)

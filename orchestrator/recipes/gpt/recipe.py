@@ -1,6 +1,6 @@
 """Describes the recipe `gpt`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,12 +8,13 @@ from orchestrator.core import paths
 from orchestrator.core.metric_names import PARAMETERS
 from orchestrator.core.paths import PathResolver
 from orchestrator.core.trial_record import TrialRecord
-from orchestrator.recipes.gpt import memory, priors, serving
+from orchestrator.recipes.gpt import memory, narrower, priors, serving
 from orchestrator.recipes.gpt.config import Config, Model, likely_vocabulary
 from orchestrator.recipes.memory_model import MemoryEstimate
 from orchestrator.recipes.prior import Prior
 from orchestrator.recipes.recipe import Runner
 from orchestrator.recipes.serving import ServedModel
+from orchestrator.recipes.shorter_runs import shorter_runs
 from orchestrator.recipes.size_model import Lookup, Sibling
 from orchestrator.recipes.training_recipe import TrainingMemoryModel, TrainingRecipe, TrainingSizeModel
 from orchestrator.training import durations
@@ -21,6 +22,8 @@ from orchestrator.training.sections.train import Train
 
 if TYPE_CHECKING:
     from orchestrator.training.dry_run import Outline
+
+FEWEST_PROXY_STEPS = 32  # a shorter run learns little more than how often each token occurs
 
 
 class GptSizeModel(TrainingSizeModel):
@@ -107,6 +110,11 @@ class GptRecipe(TrainingRecipe[Config]):
 
     def priors(self, values: Mapping[str, Any]) -> dict[str, Prior]:
         return priors.priors(values)
+
+    def cheaper_versions(self, values: Mapping[str, Any], axes: Collection[str]) -> list[dict[str, Any]]:
+        """Return narrower models under muP, and otherwise shorter runs."""
+        tokens_per_step = self.size_model.step_size(values)
+        return narrower.narrower_models(values, axes) or shorter_runs(values, axes, FEWEST_PROXY_STEPS, tokens_per_step)
 
     def path_keys(self, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
         yield from super().path_keys(values)
