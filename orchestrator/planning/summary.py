@@ -127,13 +127,16 @@ def _borrowed_values_table(plan: SweepPlan) -> str:
 def _axes_table(plan: SweepPlan) -> str:
     """Return a table of the axes and the seeds, or nothing if the sweep has neither."""
     rows = []
+    recommended_keys: dict[str, None] = {}  # an ordered set, since several variants may have the same key
     for variant_path, key, axis in walk(plan.spec.document.space):
         if key in plan.unknown:
             continue
         if isinstance(axis, RecommendedSearch):
-            rows += _prior_rows(plan, variant_path + key, axis)
+            recommended_keys[key] = None
         else:
             rows.append([variant_path + key, _axis_text(key, axis)])
+    for key in recommended_keys:
+        rows += _prior_rows(plan, key)
     replicates = plan.spec.replicates
     if replicates.races:
         rows.append(["seeds", f"auto: up to {len(replicates.seeds)} for each close contender"])
@@ -144,24 +147,23 @@ def _axes_table(plan: SweepPlan) -> str:
     return format_table(["axis", "values"], rows) if rows else ""
 
 
-def _prior_rows(plan: SweepPlan, title: str, axis: RecommendedSearch) -> list[list[str]]:
-    """Return the row of a recommended search. If its prior differs between cells, each of the first cells has a row."""
-    text_by_cell: dict[str, str] = {}
+def _prior_rows(plan: SweepPlan, key: str) -> list[list[str]]:
+    """Return the row of a key's recommended search. If its prior differs between cells, the first cells have a row."""
+    text_by_place: dict[str, str] = {}
     for planned in plan.spec.cells:
-        dimensions = planned.cell.dimensions() if planned.priors else {}
+        cell_values = plan.spec.replicates.grid.cell_values(planned.first.definition())
         for name, prior in planned.priors.items():
-            if dimensions[name].origin is axis.origin:
-                cell_name = format_params(plan.spec.replicates.grid.cell_values(planned.first.definition()))
-                text_by_cell[cell_name] = (
-                    f"{_axis_text(key_of(name), dimensions[name])}, centre {format_value(prior.centre)}"
-                )
-    texts = set(text_by_cell.values())
+            if key_of(name) == key:
+                place = format_params(cell_values | planned.cell.variants_above(name))
+                axis_text = _axis_text(key, planned.cell.dimensions()[name])
+                text_by_place[place] = f"{axis_text}, centre {format_value(prior.centre)}"
+    texts = set(text_by_place.values())
     if len(texts) == 1:
-        return [[title, f"recommended: {texts.pop()}"]]
-    rows = [[f"  {cell_name}", text] for cell_name, text in text_by_cell.items()]
+        return [[key, f"recommended: {texts.pop()}"]]
+    rows = [[f"  {place}", text] for place, text in text_by_place.items()]
     if len(rows) > MAX_TRIAL_ROWS:
         rows[MAX_TRIAL_ROWS:] = [[f"  … and {len(rows) - MAX_TRIAL_ROWS:,} more", ""]]
-    return [[title, "recommended"], *rows]
+    return [[key, "recommended"], *rows]
 
 
 def _axis_text(key: str, axis: Axis) -> str:

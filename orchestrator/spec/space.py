@@ -33,6 +33,7 @@ from orchestrator.spec.axes import (
 Point = dict[str, Any]
 Pick = Callable[[str, Searched], Any]  # chooses the value of a dimension, given its name and its axis
 VARIANT_PREFIXES = re.compile(r"^.*=\d+/")  # a key may have a slash of its own
+VARIANT_INDEX = re.compile(r"=(?P<index>\d+)/")
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,17 @@ class Cell:
             else:
                 axes[name] = axis
         return axes
+
+    def variants_above(self, dimension: str) -> dict[str, str]:
+        """Return the name of each searched variant in which a dimension lies, by its label."""
+        axes = self.dimensions()
+        variants = {}
+        for match in VARIANT_INDEX.finditer(dimension):
+            label = dimension[: match.start()]
+            choice = axes[label]
+            assert isinstance(choice, Choice)
+            variants[key_of(label)] = choice.options[int(match["index"])].value
+        return variants
 
     def fill(self, point: Point, prefix: str = "") -> "Cell":
         """Return the cell with each searched axis fixed at its value in the point."""

@@ -106,6 +106,12 @@ def test_the_plan_shows_the_range_and_the_centre(specs):
     assert "optimizer.warmup recommended: choice of 1%, 2%, 5%, 10%, 15%, 30%, centre 10%" in text
 
 
+def test_the_plan_names_a_searched_variant(specs):
+    sizes = {name: {"model.width": width, **RATE} for name, width in (("small", 120), ("large", 240))}
+    text = " ".join(plan_summary(specs.gpt(f"space: {json.dumps({'size': {'choice': sizes}})}").details).split())
+    assert "size=large loguniform 0.00014 to 0.13, centre 0.0042" in text
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
