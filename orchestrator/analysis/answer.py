@@ -3,12 +3,14 @@
 Every place that shows a sweep's result takes it from here.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
 from orchestrator.analysis.sweep_analysis import Analysis, best_member, losses_of
 from orchestrator.core.evaluation import TEST
 from orchestrator.core.formatting import format_count
+from orchestrator.core.records import SearchStop
 from orchestrator.core.scoring.intervals import Interval
 from orchestrator.core.scoring.standing import ScoredTrial, Tier
 from orchestrator.core.scoring.target import ended_on_target
@@ -102,6 +104,7 @@ def why_stopped(outcome: SweepOutcome) -> str | None:
     """Return what ended the latest run, or None if it has not ended.
 
     That is `target`, the name of a key under `limits`, `stopped` or `failed`. It is `trials` if all have run.
+    Where searches have stopped by themselves it is `tolerance`, or `compute` if any of them came to its cap.
     """
     end = outcome.history.runs[-1].end if outcome.history.runs else None
     if end is None:
@@ -111,4 +114,16 @@ def why_stopped(outcome: SweepOutcome) -> str | None:
     if end.state != "finished":
         return end.state
     fresh = (record for record in outcome.records if record.id not in outcome.stale)
-    return "target" if ended_on_target(fresh, outcome.objectives, outcome.replicates) else "trials"
+    if ended_on_target(fresh, outcome.objectives, outcome.replicates):
+        return "target"
+    stop = deciding_stop(outcome)
+    return stop["reason"] if stop else "trials"
+
+
+def deciding_stop(outcome: SweepOutcome) -> SearchStop | None:
+    """Return the stop that leaves the most to gain: among those at their cap if there are any, and else among all."""
+
+    def what_is_left(stop: SearchStop) -> tuple[bool, float]:
+        return stop["reason"] == "compute", math.inf if stop["expected_gain"] is None else stop["expected_gain"]
+
+    return max(outcome.search_stops, key=what_is_left, default=None)

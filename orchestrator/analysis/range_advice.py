@@ -16,8 +16,8 @@ from orchestrator.analysis.size_axes import is_size_axis
 from orchestrator.analysis.sweep_analysis import Analysis, best_member, losses_of, params_of
 from orchestrator.core.stored_axes import Dimension
 from orchestrator.core.values import flatten, is_number, nest
+from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.spec.axes import stepped
-from orchestrator.spec.methods import Search
 
 Side = Literal["lower", "upper"]
 
@@ -85,7 +85,7 @@ def edges(analysis: Analysis) -> Iterator[Edge]:
             continue
         overrides = [_widen(space, axis, wider)]
         if not axis.makes_cells:  # it is searched, whereas a new value on a grid brings its own trials
-            overrides += _more_trials(outcome.spec)
+            overrides += _more_trials(outcome)
         yield Edge(axis=axis, value=tied_params[0][axis.key], side=side, wider=wider, overrides=overrides)
 
 
@@ -214,12 +214,13 @@ def _is_valid_value(config_class: type[BaseModel], key: str, value: float) -> bo
     return True
 
 
-def _more_trials(spec: dict[str, Any]) -> list[str]:
+def _more_trials(outcome: SweepOutcome) -> list[str]:
     """Return the override that raises `search.trials` by half, or an empty list if that is no number.
 
     The stored trials count towards `search.trials` in the wider search too, which would otherwise run nothing new.
+    Where the spec has no `search.trials`, the number that a cell has run is raised.
     """
-    trials = spec.get("search", {}).get("trials", Search().trials)
+    trials = outcome.spec.get("search", {}).get("trials") or outcome.most_configurations_in_a_cell
     if not isinstance(trials, int):
         return []
     return [f"search.trials={trials + max(trials // 2, MIN_EXTRA_TRIALS)}"]

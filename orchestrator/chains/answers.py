@@ -303,7 +303,7 @@ class StandIns(Answers):
         cells = list(self.spec.cells)
         generator.shuffle(cells)
         cells.insert(0, self.spec.cells[-self._variant % len(cells)])
-        further_draws = (planned for planned in cells if planned.cell.searched for _ in range(planned.size))
+        further_draws = (planned for planned in cells if planned.cell.searched for _ in range(planned.nominal_size))
         for planned in itertools.chain(cells, further_draws):
             try:
                 trial = self.spec.trial(planned.cell, planned.cell.draw(at_random(generator)))

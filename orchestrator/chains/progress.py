@@ -3,13 +3,16 @@
 from orchestrator.core.formatting import format_count
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
+from orchestrator.search.stored_searches import StoredSearches
 from orchestrator.search.stored_trials import expected_total, is_done
 from orchestrator.spec.sweep import Spec
 
 
-def is_complete(spec: Spec, records: list[TrialRecord]) -> bool:
+def is_complete(spec: Spec, outcome: SweepOutcome) -> bool:
     """Tell whether the store has all the trials that the spec asks for, and each has ended or failed."""
-    return len(records) >= expected_total(spec, records) and _count_ended(spec, records) == len(records)
+    records = outcome.records
+    has_all_trials = len(records) >= expected_total(spec, records, _searches(spec, outcome))
+    return has_all_trials and _count_ended(spec, records) == len(records)
 
 
 def why_unfinished(spec: Spec, outcome: SweepOutcome) -> str:
@@ -17,9 +20,12 @@ def why_unfinished(spec: Spec, outcome: SweepOutcome) -> str:
     if spec.provisional:
         return "it waits for the sweeps that it needs"
     records = outcome.records
-    if is_complete(spec, records) or _has_finished_early(spec, outcome):
+    if is_complete(spec, outcome) or _has_finished_early(spec, outcome):
         return ""
-    total = max(expected_total(spec, records), len(records))
+    searches = _searches(spec, outcome)
+    if searches.is_open:
+        return f"its search has not stopped yet, after {format_count(len(records), 'trial')}"
+    total = max(expected_total(spec, records, searches), len(records))
     return f"{_count_ended(spec, records):,} of its {format_count(total, 'trial')} have ended"
 
 
@@ -32,6 +38,10 @@ def _has_finished_early(spec: Spec, outcome: SweepOutcome) -> bool:
         return False
     has_same_trials = set(run.trials) == {record.id for record in outcome.records}
     return run.spec == outcome.spec and run.total == spec.total and has_same_trials
+
+
+def _searches(spec: Spec, outcome: SweepOutcome) -> StoredSearches:
+    return StoredSearches(spec, outcome.history, outcome.planned.values())
 
 
 def _count_ended(spec: Spec, records: list[TrialRecord]) -> int:

@@ -17,6 +17,7 @@ from orchestrator.core.series import SeriesChoice
 State = Literal["pending", "running", "paused", "completed", "pruned", "diverged", "cancelled", "failed"]
 # Why a trial was paused or cancelled. After "lost", "drain" and "outage" it goes on in the same run.
 Reason = Literal["scheduler", "interrupt", "trial_time", "request", "budget", "lost", "drain", "outage"]
+StopReason = Literal["tolerance", "compute"]  # why an open-ended search has stopped
 Metrics = dict[str, float]
 NO_FILES = -1  # the file count of an empty checkpoint, since 0 means that the count is not known
 
@@ -29,6 +30,26 @@ class Seal:
     counts: dict[str, int]
 
 
+class SearchStop(TypedDict):
+    """The open-ended search of one cell has stopped. Gains and tolerances are in the objective's units."""
+
+    trial: str  # the cell's first
+    reason: StopReason
+    spent_runs: float  # the compute that the search has had, in whole runs
+    best_loss: float | None
+    expected_gain: float | None  # of a far longer search, or None if the trials did not tell
+    noise: float
+    tolerance: float
+    basis: str  # a digest of the objective, the axes and the results on which it rests
+
+
+class Steering(TypedDict):
+    """How a run steers its searches, which the spec may have left to the defaults."""
+
+    scheduler: str
+    open_ended: bool  # whether they stop by themselves
+
+
 @dataclass(slots=True)
 class RunEnd:
     """The latest `sweep run` has ended."""
@@ -38,6 +59,7 @@ class RunEnd:
     slot_seconds: float
     trial_seconds: float
     limit: str = ""  # the key that ended the run before its last trial
+    stops: list[SearchStop] = field(default_factory=list)  # of the cells whose searches have stopped by themselves
 
 
 @dataclass(slots=True)
@@ -47,7 +69,7 @@ class Run:
     spec: dict[str, Any]  # merged, as it was written
     objective: list[dict[str, Any]]
     seeds: list[int]
-    total: int  # the number of trials that it plans
+    total: int  # the number of trials that it plans. An open-ended search counts as its most whole runs
     uid: str
     time: float
     members: list[str]  # the stored trials that lay inside its space when it began
@@ -61,9 +83,15 @@ class Run:
     earlier_ids: dict[str, str] = field(default_factory=dict)
     comparison: dict[str, Any] = field(default_factory=dict)  # its folds, blocks and the like. See `Replicates.stored`
     evaluations: dict[str, int] = field(default_factory=dict)  # how many of the best trials get each, by its name
+    steering: Steering | None = None  # None for a grid, and under the defaults of earlier releases
     # An ordered set of ids: the members, and then the trials that the run added.
     trials: dict[str, None] = field(init=False, default_factory=dict)
     end: RunEnd | None = field(init=False, default=None)
+
+    @property
+    def open_ended(self) -> bool:
+        """Whether its searches stop by themselves, so that `total` is no count of its trials."""
+        return self.steering is not None and self.steering["open_ended"]
 
 
 @dataclass(slots=True)
@@ -288,7 +316,7 @@ class Verdict:
 
 @dataclass(slots=True)
 class Note:
-    """A scheduler stores what it cannot work out from a trial's curve. This may precede the trial's definition."""
+    """The search stores what it cannot work out from a trial's curve. This may precede the trial's definition."""
 
     id: str
     facts: dict[str, Any]

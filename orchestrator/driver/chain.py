@@ -126,7 +126,7 @@ def _has_finished(stage: Stage) -> bool:
     if results.missing_evaluations or results.failed_evaluations:
         return False
     has_failures = any(record.state == "failed" for record in results.records)
-    return is_complete(stage.spec, results.records) and not has_failures and bool(results.best)
+    return is_complete(stage.spec, results) and not has_failures and bool(results.best)
 
 
 def _notify_of_error(chain: Chain, stage: Stage, error: Exception) -> None:

@@ -168,7 +168,8 @@ class Progress(logging.Handler):
         """Return one line with the number of trials in each state, the busy slots and the time left."""
         records = [trial.record for trial in self.planner.trials.values()]
         counts = Counter(record.state for record in records)
-        total = max(self.planner.spec.total, len(records))
+        is_open_ended = self.planner.spec.open_ended
+        total = len(records) if is_open_ended else max(self.planner.spec.total, len(records))
         counts["pending"] += total - len(records)
         tally = ", ".join(f"{counts[state]:,} {state}" for state in STATES if counts[state])
         evaluating = self.planner.evaluations.under_way
@@ -176,12 +177,15 @@ class Progress(logging.Handler):
             tally += f", {format_count(evaluating, 'evaluation')} under way"
         if not slots:
             return f"{tally}. Starting workers."
+        busy_slots = min(counts["running"] + evaluating, max(slots, counts["running"]))
+        if is_open_ended:
+            spent = f"{self.planner.spent_runs:,.1f} of at most {self.planner.spec.search_runs:,} whole runs spent"
+            return f"{tally}. {busy_slots} of {slots} slots busy. It goes on until more is not worth it: {spent}."
         trials_done = float(counts["failed"] + sum(counts[state] for state in ENDED))
         if self.planner.spec.recipe.knows_run_length:  # so a trial's progress is the fraction of it that is done
             trials_done += sum(record.progress for record in records if record.state in ("running", "paused"))
         seconds_left = self._estimate_seconds_left(trials_done, total)
         time_left = "" if seconds_left is None else f", about {format_duration(seconds_left)} left"
-        busy_slots = min(counts["running"] + evaluating, max(slots, counts["running"]))
         return f"{tally}. {busy_slots} of {slots} slots busy{time_left}."
 
     def _estimate_seconds_left(self, trials_done: float, total: int) -> float | None:

@@ -33,8 +33,10 @@ from orchestrator.search.attempt import Attempt
 from orchestrator.search.planner import Planner
 from orchestrator.search.samplers.interface import MakeSampler
 from orchestrator.search.samplers.named import named_sampler
+from orchestrator.search.stored_searches import StoredSearches
 from orchestrator.search.warm_start.sources import EarlierSweep
 from orchestrator.spec import writing
+from orchestrator.spec.methods import OPEN_ENDED
 from orchestrator.spec.sweep import Spec
 from orchestrator.store import refresh as refreshing
 from orchestrator.store.journal import Journal
@@ -103,6 +105,7 @@ class RunRecorder:
             earlier_ids=self._earlier_ids,
             comparison=self._spec.replicates.stored(),
             evaluations=self._spec.evaluations,
+            steering=self._spec.steering,
         )
         log.debug("Running on %s with %s.", run.host, run.versions)
         self._journal.emit(run)
@@ -183,10 +186,11 @@ def resume(
     record_named_files(journal, members)
     planner = Planner(spec, journal.history, recorder.emit, make_sampler, earlier)
     planner.restore(configurations, staleness.as_donor(spec, members))
+    searches = StoredSearches(spec, journal.history, (trials[0] for trials in configurations))
     first = planner.next()
     if first:
         recorder.begin()
-        expected_total = stored_trials.expected_total(spec, [member.as_planned() for member in members])
+        expected_total = stored_trials.expected_total(spec, [member.as_planned() for member in members], searches)
         counts["new"] = max(expected_total - len(records), 0)
     else:  # the unfinished trials stay so, unless their stored reports have just got them pruned
         done = [trial for trial in planner.trials.values() if stored_trials.is_done(trial.record, spec.settings)]
@@ -195,7 +199,7 @@ def resume(
     leaves_stale = bool(stale) and on_stale is OnStale.LEAVE
     if leaves_stale:
         log.warning(*warning(stale, len(records)))
-    opening = f"Sweep {spec.settings.name}: {_tally(counts)}."
+    opening = f"Sweep {spec.settings.name}: {_tally(counts, is_open_ended=bool(first) and searches.is_open)}."
     if first and first.evaluation:
         opening += " Stored weights are evaluated."
     log.info(opening if first else f"{opening} {_why_nothing_runs(planner, leaves_stale)}")
@@ -213,11 +217,12 @@ def _treatment(record: TrialRecord, spec: Spec) -> str:
     return "retried" if record.state == "failed" else "continued"
 
 
-def _tally(counts: Counter[str]) -> str:
-    words = ["reused", "refreshed", "continued", "retried", "new"]
+def _tally(counts: Counter[str], is_open_ended: bool) -> str:
+    words = ["reused", "refreshed", "continued", "retried"]
     if not counts["refreshed"]:
         words.remove("refreshed")
-    return ", ".join(f"{counts[word]:,} {word}" for word in words)
+    new = f"and new trials {OPEN_ENDED}" if is_open_ended else f"{counts['new']:,} new"
+    return ", ".join([*(f"{counts[word]:,} {word}" for word in words), new])
 
 
 def _why_nothing_runs(planner: Planner, leaves_stale: bool) -> str:

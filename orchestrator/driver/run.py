@@ -57,19 +57,14 @@ class Outcome:
             return "failed"
         if self.signal or self.cut_short:
             return "stopped"
-        return "finished" if self._has_answer else "failed"
-
-    @property
-    def _has_answer(self) -> bool:
-        """Whether every block has a winner, and no evaluation that the answer needs has failed."""
-        return self.results.ranking.has_every_winner and not self.results.failed_evaluations
+        return "finished" if self.results.has_answer else "failed"
 
     @property
     def status(self) -> int:
         """The exit status of the command."""
         if self.signal:
             return SIGNAL_STATUS_BASE + self.signal
-        return 1 if self.failure or not self._has_answer else 0
+        return 1 if self.failure or not self.results.has_answer else 0
 
 
 def run(
@@ -179,7 +174,11 @@ def _was_cut_short(driver: Driver, stage: Stage) -> bool:
         return True
     if not driver.was_halted or driver.planner.has_ended_on_target:
         return False
-    return not is_complete(stage.spec, [trial.record for trial in driver.planner.trials.values()])
+    trials = driver.planner.trials
+    outcome = from_history(driver.journal.store, driver.journal.history)
+    outcome.records = [trial.record for trial in trials.values()]
+    outcome.planned = {trial_id: trial.spec for trial_id, trial in trials.items()}
+    return not is_complete(stage.spec, outcome)
 
 
 def _wait_for_trackers(trackers: Trackers, journal: Journal, signals: list[int], was_refused: bool) -> None:
@@ -207,6 +206,7 @@ def end_run(coordinator: Coordinator, slot_seconds: float, signals: list[int], c
             slot_seconds=slot_seconds,
             trial_seconds=coordinator.trial_seconds,
             limit=coordinator.planner.ended_by,
+            stops=coordinator.planner.stops,
         )
         journal.emit(run_end)
     try:

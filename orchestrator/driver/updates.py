@@ -25,6 +25,7 @@ from orchestrator.search import stored_trials
 from orchestrator.search.planner import Planner
 from orchestrator.search.samplers.interface import MakeSampler
 from orchestrator.spec import edits
+from orchestrator.spec.methods import OPEN_ENDED
 from orchestrator.spec.sweep import Spec
 from orchestrator.store.journal import Journal
 from orchestrator.store.requests import UPDATE, Requests
@@ -178,10 +179,8 @@ class Updates:
 def _describe_effect(planner: Planner, running_on: int, pausing: int) -> str:
     """Return what an applied update means for the sweep's trials."""
     spec = planner.spec
-    text = (
-        f"{spec.settings.name} now has {format_count(spec.total, 'trial')}, with {running_on:,} running on and "
-        f"{pausing:,} pausing."
-    )
+    size = f"searches {OPEN_ENDED}" if spec.open_ended else f"has {format_count(spec.total, 'trial')}"
+    text = f"{spec.settings.name} now {size}, with {running_on:,} running on and {pausing:,} pausing."
     left_out = len(planner.history.trials) - len(planner.trials)
     if left_out:
         text += f" The ranking leaves out {format_count(left_out, 'stored trial')}."

@@ -5,6 +5,7 @@ space, which are those that the present spec can produce, are ranked. A trial is
 recipe, has changed so that a new run may give another result.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypedDict
@@ -12,7 +13,7 @@ from typing import Any, TypedDict
 from orchestrator.core.errors import SpecError
 from orchestrator.core.evaluation import TEST
 from orchestrator.core.history import History
-from orchestrator.core.records import Evaluation
+from orchestrator.core.records import Evaluation, SearchStop
 from orchestrator.core.replicates import Replicates
 from orchestrator.core.scoring.curve import have_identical_curves
 from orchestrator.core.scoring.evaluated import wanted_evaluations
@@ -182,6 +183,25 @@ class SweepOutcome:
             (scored, scored.trial.evaluations_of(scored.report).get(name)) for scored, name in self.wanted_evaluations
         )
         return [(scored, result) for scored, result in results if result and result["error"]]
+
+    @property
+    def has_answer(self) -> bool:
+        """Whether every block has a winner, and no evaluation that the answer needs has failed."""
+        return self.ranking.has_every_winner and not self.failed_evaluations
+
+    @property
+    def most_configurations_in_a_cell(self) -> int:
+        """The number of configurations in the cell that has the most, which a `search.trials` must exceed to go on."""
+        first_of_each = {record.group: record for record in self.records}
+        counts = Counter(self.replicates.grid.cell_of(record) for record in first_of_each.values())
+        return max(counts.values(), default=0)
+
+    @property
+    def search_stops(self) -> list[SearchStop]:
+        """The stops of the open-ended searches among these trials, as the latest run left them."""
+        end = self.history.runs[-1].end if self.history.runs else None
+        trial_ids = {record.id for record in self.records}
+        return [stop for stop in end.stops if stop["trial"] in trial_ids] if end else []
 
     @cached_property
     def blocks(self) -> list["SweepOutcome"]:

@@ -114,11 +114,11 @@ def _ended_by_limit(outcome: SweepOutcome) -> Iterator[str]:
     run = outcome.history.runs[-1]
     if run.end and run.end.limit:
         started = sum(record.starts > 0 for record in outcome.records)
-        total = max(run.total, started)
-        yield (
-            f"{run.end.limit} ended the sweep, when {started:,} of {format_count(total, 'trial')} had started. "
-            "With a higher one, the same command goes on."
-        )
+        trials = f"{started:,} of {format_count(max(run.total, started), 'trial')}"
+        if run.open_ended:
+            trials = format_count(started, "trial")
+        ending = f"{run.end.limit} ended the sweep, when {trials} had started."
+        yield f"{ending} With a higher one, the same command goes on."
 
 
 def _tied_axes(outcome: SweepOutcome) -> Iterator[str]:

@@ -35,6 +35,7 @@ class Estimate:
     slots: int = 1  # the number of trials at a time
     basis: str = ""  # a phrase that says which trials it rests on
     capped_by: str = ""  # the key of the limit that ends the sweep early
+    is_upper_bound: bool = False  # a search may stop by itself before that
 
     def to_json(self) -> dict[str, float | None]:
         """Return the numbers, as a plan's JSON has them."""
@@ -46,9 +47,10 @@ class Estimate:
         if self.capped_by and not self.usage.device_hours:
             return f"Nothing more runs until {self.capped_by} is raised"
         usage = format_usage(self.usage.device_hours, self.usage.cost if self.priced else None)
+        bound = "at most " if self.is_upper_bound else ""
         text = (
-            f"Estimate: {format_duration(self.seconds)} more with {format_count(self.slots, 'trial')} at a time, "
-            f"for {usage}, {self.basis}"
+            f"Estimate: {bound}{format_duration(self.seconds)} more "
+            f"with {format_count(self.slots, 'trial')} at a time, for {usage}, {self.basis}"
         )
         if self.capped_by:
             text += f". {self.capped_by} ends the sweep there"
@@ -166,6 +168,7 @@ class Estimator:
             slots=slots,
             basis=self._basis(devices, all_work[0].example, first_source),
             capped_by=cap.key,
+            is_upper_bound=self._spec.open_ended,
         )
 
     def _slot_seconds(self, timed_work: list[_TimedWork], startup_seconds: float) -> list[float]:
@@ -185,12 +188,13 @@ class Estimator:
         """Return the fraction of the remaining training that is expected to take place, given that trials are pruned.
 
         `unpruned_runs` is that training without pruning, in whole runs and without repeats, which are never pruned.
-        The fraction is 1 if the scheduler does not prune, or if no timed trial has a report to go by.
+        The fraction is 1 if the scheduler does not prune, or if no timed trial has a report to go by. It is also 1 for
+        an open-ended search, which is counted at its cap.
         """
         spec = self._spec
         options = spec.settings.scheduler
         reported = [record for record in self._timings.sampled_records() if record.reports]
-        if not options.kind.prunes or not reported or not unpruned_runs:
+        if not options.kind.prunes or spec.open_ended or not reported or not unpruned_runs:
             return 1.0
         # A scope is a group of trials that compete with each other: one cell, or the whole sweep.
         scope_count = len(spec.cells) if options.by_cell(spec.searched) else 1

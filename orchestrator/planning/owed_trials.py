@@ -3,12 +3,12 @@
 A pruned configuration gets no repeats, `seeds.top` may find too few completed ones, and a target ends the sweep.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 
 from orchestrator.core.scoring.ranking import rank
 from orchestrator.core.scoring.target import ended_on_target
 from orchestrator.core.trial_record import TrialRecord
+from orchestrator.search.stored_searches import StoredSearches
 from orchestrator.search.stored_trials import is_done
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
@@ -17,11 +17,18 @@ from orchestrator.spec.trials import TrialSpec
 class OwedTrials:
     """Compares a spec's stored configurations with the repeats and the further configurations that it asks for."""
 
-    def __init__(self, spec: Spec, configurations: list[list[TrialSpec]], records: Sequence[TrialRecord]) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        configurations: list[list[TrialSpec]],
+        records: Sequence[TrialRecord],
+        searches: StoredSearches,
+    ) -> None:
         """`records` are the stored trials inside the spec, without those that run again because of stale ones."""
         self._spec = spec
         self._configurations = configurations
         self._records = records
+        self._searches = searches
         self._done = {record.id: record for record in records if is_done(record, spec.settings)}
         self._known_count = sum(len(trials) for trials in configurations)
         self._owed: dict[str, int] = {}
@@ -53,8 +60,7 @@ class OwedTrials:
 
     def _may_add_configurations(self) -> bool:
         """Tell whether a cell has configurations left to start, and `limits.trials` has room for one."""
-        stored_by_cell = Counter(trials[0].cell for trials in self._configurations)
-        has_open_cell = any(stored_by_cell[planned.cell] < planned.size for planned in self._spec.cells)
+        has_open_cell = any(self._searches.unstarted(planned) for planned in self._spec.cells)
         promised = max(self._known_count, self._spec.replicates.certain_count * len(self._configurations))
         return has_open_cell and self._spec.settings.limits.cap_trials(promised + 1) > promised
 

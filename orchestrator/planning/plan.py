@@ -5,7 +5,6 @@ so its trials are not the real ones. A stored trial is "stale" if its inputs hav
 """
 
 import dataclasses
-from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -34,6 +33,8 @@ from orchestrator.planning.sharing_advice import SharingAdvisor
 from orchestrator.planning.spec_changes import left_out_warnings
 from orchestrator.search import stored_trials
 from orchestrator.search.budget.limits import SECONDS_PER_HOUR, default_price, limits_of, spent_so_far
+from orchestrator.search.stored_searches import StoredSearches
+from orchestrator.spec.methods import SEARCH_RUNS
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.store.sweeps import SweepStore
@@ -62,7 +63,6 @@ class SweepPlan:
         self.history = History() if spec.provisional else self.store.history()
         self._stored_configurations = stored_trials.stored_configurations(spec, self.history)
         members = stored_trials.members(self._stored_configurations, self.history)
-        self._expected_total = stored_trials.expected_total(spec, [member.as_planned() for member in members])
         self._records = {member.record.id: member.record for member in members}
         judge = staleness.Staleness.of(spec, self.store, self.history)
         for change in EvaluationReview(spec, self.history, judge).changes(members):
@@ -73,8 +73,11 @@ class SweepPlan:
         rerun_ids = trials_to_rerun(spec, list(self._records.values()), self.stale)
         self.reruns = {trial_id: self._records[trial_id] for trial_id in rerun_ids}
         reusable = [member.as_planned() for member in members if member.record.id not in self.reruns]
+        first_trials = [trials[0] for trials in self._stored_configurations]
+        self._searches = StoredSearches(spec, self.history, first_trials, self.reruns)
+        self._expected_total = stored_trials.expected_total(spec, planned, self._searches)
         self.evaluation_lines = evaluation_lines(spec, reusable)
-        owed = OwedTrials(spec, self._stored_configurations, reusable)
+        owed = OwedTrials(spec, self._stored_configurations, reusable, self._searches)
         self._final_total = owed.final_total()
         self.on_target = owed.trial_on_target()
         self._earlier = EarlierSweeps(spec)
@@ -89,12 +92,18 @@ class SweepPlan:
 
     @property
     def total(self) -> int:
-        """The number of trials. It includes those that a cell holds beyond what `search.trials` now asks for."""
+        """The number of trials. It includes those that a cell holds beyond what `search.trials` now asks for.
+
+        While `is_open_ended`, it only stands for the most whole runs.
+        """
         if self._final_total is not None:
             return max(self._final_total, len(self._records))
-        stored_by_cell = Counter(trials[0].cell for trials in self._stored_configurations)
-        surplus = sum(max(stored_by_cell[planned.cell] - planned.size, 0) for planned in self.spec.cells)
-        return max(self._expected_total + surplus, len(self._records))
+        return max(self._expected_total + self._searches.surplus, len(self._records))
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether a search has yet to decide by itself how many trials it runs."""
+        return self._searches.is_open and not self.on_target and self._final_total is None
 
     @property
     def done(self) -> int:
@@ -294,6 +303,11 @@ class SweepPlan:
             "warnings": self.warnings,
             "estimate": self.estimate,
         }
+        if self.is_open_ended:
+            document["open_ended"] = {
+                "most_runs_per_cell": SEARCH_RUNS,
+                "tolerance": self.spec.settings.search.tolerance,
+            }
         if self.on_target:
             document["on_target"] = self.on_target.id
         if self.stale:

@@ -6,7 +6,7 @@ A "configuration" is one set of params. Its "repeats" are its trials under furth
 import contextlib
 import math
 import random
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,8 +14,9 @@ from orchestrator.core.errors import SpecError
 from orchestrator.core.history import History
 from orchestrator.core.scoring.repeats import repeats_outside_top
 from orchestrator.planning.timings import Timings
+from orchestrator.search.stored_searches import StoredSearches
 from orchestrator.search.stored_trials import is_done, members
-from orchestrator.spec.space import at_random
+from orchestrator.spec.space import Cell, at_random
 from orchestrator.spec.sweep import PlannedCell, Spec
 from orchestrator.spec.trials import TrialSpec
 
@@ -34,7 +35,7 @@ class Work(NamedTuple):
 
 class _OpenCell(NamedTuple):
     planned: PlannedCell
-    unstarted: int  # configurations
+    unstarted: float  # configurations, or the whole runs that an open-ended search may still spend
 
 
 class RemainingWork:
@@ -57,6 +58,7 @@ class RemainingWork:
         self._timings = timings
         self._records = [member.as_planned() for member in members(stored_configurations, history)]
         self._stored_trial_count = len(self._records)
+        self._searches = StoredSearches(spec, history, (trials[0] for trials in stored_configurations), reruns)
 
     def __iter__(self) -> Iterator[Work]:
         """Yield the rest of the stored configurations, then the new ones, and then the repeats of the best.
@@ -65,6 +67,8 @@ class RemainingWork:
         """
         owed_repeats = 0
         for trials in self._configurations:
+            if self._awaits_open_search(trials[0]):
+                continue
             yield from self._unfinished_trials(trials)
             missing = self._missing_repeats(trials)
             if missing > 0:
@@ -73,6 +77,13 @@ class RemainingWork:
         yield from self._new_configurations(owed_repeats)
         if self._replicates.repeats_only_the_best:
             yield self._final_repeats()
+
+    def _awaits_open_search(self, first: TrialSpec) -> bool:
+        """Tell whether a trial is left to an open-ended search's scheduler, so that it counts within its cell's cap."""
+        if not self._spec.open_ended or not self._spec.settings.scheduler.kind.prunes or not first.cell.searched:
+            return False
+        record = self._history.trials.get(first.id)
+        return record is None or first.id in self._reruns or not is_done(record, self._spec.settings)
 
     def _unfinished_trials(self, trials: Sequence[TrialSpec]) -> Iterator[Work]:
         """Yield what is left of each of a configuration's known trials."""
@@ -122,12 +133,27 @@ class RemainingWork:
 
     def _open_cells(self) -> list[_OpenCell]:
         """Return the cells that have configurations left to start."""
-        stored_by_cell = Counter(trials[0].cell for trials in self._configurations)
-        return [
-            _OpenCell(planned=planned, unstarted=planned.size - stored_by_cell[planned.cell])
-            for planned in self._spec.cells
-            if planned.size > stored_by_cell[planned.cell]
-        ]
+        is_capped_by_compute = self._spec.open_ended and self._spec.settings.scheduler.kind.prunes
+        spent_runs = self._spent_runs() if is_capped_by_compute else {}
+        cells = []
+        for planned in self._spec.cells:
+            unstarted: float = self._searches.unstarted(planned)
+            if planned.cell in spent_runs and not self._searches.has_stopped(planned):
+                unstarted = planned.nominal_size - spent_runs[planned.cell]
+            if unstarted > 0:
+                cells.append(_OpenCell(planned=planned, unstarted=unstarted))
+        return cells
+
+    def _spent_runs(self) -> dict[Cell, float]:
+        """Return the whole runs that each searched cell has had, without repeats and trials that start again."""
+        spent_runs: dict[Cell, float] = defaultdict(float)
+        for first, *_ in self._configurations:
+            if not first.cell.searched:
+                continue
+            record = None if first.id in self._reruns else self._history.trials.get(first.id)
+            self._timings.whole_run_seconds(first)  # called so that `share_done` has timed runs to compare with
+            spent_runs[first.cell] += self._timings.share_done(record) if record else 0.0
+        return spent_runs
 
     def _examples(self, planned: PlannedCell, draws: int) -> list[TrialSpec]:
         """Return the valid trials among so many random draws in a searched cell, or else the cell's first trial."""

@@ -6,8 +6,10 @@ from orchestrator.core.formatting import format_bytes, format_count, format_para
 from orchestrator.core.values import format_param, format_value, to_plain
 from orchestrator.planning.memory import GIB
 from orchestrator.planning.plan import SweepPlan
+from orchestrator.search.configurations import scheduler_chooses_points
 from orchestrator.spec import needs, writing
 from orchestrator.spec.axes import Axis, Choice, Grid, RecommendedSearch, Setting
+from orchestrator.spec.methods import OPEN_ENDED
 from orchestrator.spec.space import key_of, walk
 from orchestrator.spec.trials import TrialSpec
 
@@ -35,10 +37,8 @@ def plan_summary(plan: SweepPlan) -> str:
 def _overview_lines(plan: SweepPlan) -> list[str]:
     """Return the lines that say what the sweep is, how far it has come and what the rest will take."""
     stale_note = f" ({len(plan.stale):,} stale)" if plan.stale else ""
-    lines = [
-        _headline(plan),
-        f"{plan.done:,} done and {plan.to_run:,} to run{stale_note}, in {plan.store.address}",
-    ]
+    to_run = f", and more to run {OPEN_ENDED}" if plan.is_open_ended else f" and {plan.to_run:,} to run"
+    lines = [_headline(plan), f"{plan.done:,} done{to_run}{stale_note}, in {plan.store.address}"]
     lines += plan.evaluation_lines
     steps_line = plan.sharing.text() if plan.knows_steps and not plan.on_target else None
     if steps_line:
@@ -72,7 +72,11 @@ def _headline(plan: SweepPlan) -> str:
         sampler = settings.search.sampler
         sampler_name = sampler if isinstance(sampler, str) else sampler.path
         search_note = f" in {format_count(len(spec.cells), 'cell')}, by {sampler_name}"
-    trials = format_count(plan.total, "trial")
+        if scheduler_chooses_points(settings) and settings.search.kind and settings.search.kind.learns:
+            search_note = f" in {format_count(len(spec.cells), 'cell')}, by the {settings.scheduler.name} scheduler"
+        elif settings.scheduler.kind.judges:
+            search_note += f" under the {settings.scheduler.name} scheduler"
+    trials = "a search" if plan.is_open_ended else format_count(plan.total, "trial")
     return f"{plan.name}: {trials} of {settings.recipe}{search_note}, to {' and '.join(goals)}"
 
 
@@ -80,7 +84,10 @@ def _chain_table(plan: SweepPlan) -> str:
     """Return a table of the needed sweeps and this one, in the order in which they run. It is empty without needs."""
     if not plan.needs:
         return ""
-    rows = [[link.name, f"{link.total:,}", f"{link.done:,}", _state_in_chain(link)] for link in (*plan.needs, plan)]
+    rows = []
+    for link in (*plan.needs, plan):
+        total = "open-ended" if link.is_open_ended else f"{link.total:,}"
+        rows.append([link.name, total, f"{link.done:,}", _state_in_chain(link)])
     return format_table(["in order", "trials", "done", "state"], rows)
 
 
@@ -181,7 +188,9 @@ def _trials_table(plan: SweepPlan) -> str:
     trials = plan.listed[:MAX_TRIAL_ROWS]
     keys = list(dict.fromkeys(key for trial in trials for key in trial.params))
     table = format_table(["trial", "state", *keys], [_trial_row(plan, trial, keys) for trial in trials])
-    if plan.total > len(trials):
+    if plan.is_open_ended:
+        table += "\n… and more, which the search chooses"
+    elif plan.total > len(trials):
         table += f"\n… and {plan.total - len(trials):,} more"
     return table
 

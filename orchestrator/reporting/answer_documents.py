@@ -2,17 +2,28 @@
 
 from typing import Any, NotRequired, TypedDict
 
-from orchestrator.analysis.answer import Source, answer_of, why_stopped
+from orchestrator.analysis.answer import Source, answer_of, deciding_stop, why_stopped
 from orchestrator.analysis.baseline import CellResult, cell_results
 from orchestrator.analysis.sweep_analysis import Analysis, best_member
+from orchestrator.core.records import StopReason
 from orchestrator.core.scoring.intervals import Interval
-from orchestrator.outcomes.sweep_outcome import Score
+from orchestrator.outcomes.sweep_outcome import Score, SweepOutcome
 from orchestrator.reporting import headline
 
 # `from` is a keyword of Python, so a class cannot declare it.
 EstimateRow = TypedDict(
     "EstimateRow", {"value": float, "interval": list[float] | None, "from": Source, "metric": str, "sample": str}
 )
+
+
+class SearchRow(TypedDict):
+    """Why the open-ended search of one cell has stopped. The gain and the tolerance are in the objective's units."""
+
+    params: dict[str, Any]  # the cell's
+    stopped: StopReason
+    expected_gain: float | None
+    tolerance: float
+    spent_runs: float
 
 
 class AnswerRow(TypedDict):
@@ -22,6 +33,8 @@ class AnswerRow(TypedDict):
     selected_on: Score | None
     ties: list[str]
     stopped: str | None
+    expected_gain: float | None  # of a far longer search, in the cell where that is most. None if it is not known
+    searches: list[SearchRow]  # those that have stopped by themselves
     estimate: EstimateRow | None  # None where only the selecting score exists
     lead: list[float] | None  # the interval of its lead over the runner-up, if it is clearly ahead of all
     nearest: str | None  # if no trial meets the constraints, the one that comes closest
@@ -67,11 +80,14 @@ def answer_row(analysis: Analysis) -> AnswerRow:
             "metric": estimate.metric,
             "sample": estimate.sample,
         }
+    stop = deciding_stop(analysis.outcome)
     row = AnswerRow(
         trial=answer.winner.trial.id if answer.winner else None,
         selected_on=answer.selected_on,
         ties=answer.ties,
         stopped=why_stopped(analysis.outcome),
+        expected_gain=stop["expected_gain"] if stop else None,
+        searches=_search_rows(analysis.outcome),
         estimate=estimate_row,
         lead=_bounds(answer.lead),
         nearest=answer.nearest.trial.id if answer.nearest else None,
@@ -81,6 +97,20 @@ def answer_row(analysis: Analysis) -> AnswerRow:
     if block_values:
         row["block"] = block_values
     return row
+
+
+def _search_rows(outcome: SweepOutcome) -> list[SearchRow]:
+    records = {record.id: record for record in outcome.records}
+    return [
+        SearchRow(
+            params=outcome.replicates.grid.cell_values(records[stop["trial"]]),
+            stopped=stop["reason"],
+            expected_gain=stop["expected_gain"],
+            tolerance=stop["tolerance"],
+            spent_runs=stop["spent_runs"],
+        )
+        for stop in outcome.search_stops
+    ]
 
 
 def cell_rows(analysis: Analysis) -> list[CellRow]:

@@ -13,6 +13,7 @@ from orchestrator.core.scoring.objective import Bounds, constraints_of
 from orchestrator.core.scoring.standing import ScoredTrial, constrained_value
 from orchestrator.core.values import format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
+from orchestrator.reporting import stop_text
 from orchestrator.reporting.score_text import configuration_scores, format_gap, settings_text
 
 MAX_TIES_NAMED = 3
@@ -67,7 +68,7 @@ def headline(analysis: Analysis) -> Headline:
     title = f"{label}: {name} with {scores}  {settings_text(outcome, winner, keys)}".rstrip()
     if answer.estimate and answer.estimate.source == "test" and outcome.replicates.folds:
         worth += " Those weights trained without one fold, and `sweep export --refit` trains on all."
-    details = [worth, *_standing_among_rivals(analysis, answer)]
+    details = [worth, *_standing_among_rivals(analysis, answer), *stop_text.sentences(outcome)]
     return Headline(title=title, details=details)
 
 

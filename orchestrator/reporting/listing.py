@@ -31,6 +31,7 @@ class SweepRow(TypedDict):
     score: Score | None
     trials: dict[str, int] | None  # the number in each state
     total: int | None  # the number of trials that it has or plans
+    open_ended: bool | None  # its searches stop by themselves, so `total` counts only the trials that it has
     compute: documents.ComputeTotals | None
     updated: float | None  # the time of its last sign of life
     error: str | None  # why its ledger cannot be read
@@ -72,7 +73,8 @@ def _read_row(store: SweepStore) -> SweepRow | None:
         best=outcome.best,
         score=score_text.best_score(outcome),
         trials=findings.state_counts(outcome),
-        total=max(latest_run.total, len(outcome.records)),
+        total=len(outcome.records) if latest_run.open_ended else max(latest_run.total, len(outcome.records)),
+        open_ended=latest_run.open_ended,
         compute=documents.compute_totals(outcome),
         updated=_last_active(history),
         error=None,
@@ -95,6 +97,7 @@ def _unreadable_row(store: SweepStore, disk: dict[str, int], error: Exception) -
         score=None,
         trials=None,
         total=None,
+        open_ended=None,
         compute=None,
         updated=None,
         error=str(error),
@@ -107,14 +110,14 @@ def _unreadable_row(store: SweepStore, disk: dict[str, int], error: Exception) -
 def _sweep_state(outcome: SweepOutcome) -> str:
     """Return "running", or else the state in which the sweep's latest run ended.
 
-    A run that recorded no end is "interrupted", and one that finished without a winner in each block is "failed".
+    A run that recorded no end is "interrupted", and one that finished without an answer is "failed".
     """
     if outcome.store.holder():  # a driver seems to be running it
         return "running"
     ending = outcome.history.runs[-1].end
     if ending is None:
         return "interrupted"
-    if ending.state == "finished" and not outcome.ranking.has_every_winner:
+    if ending.state == "finished" and not outcome.has_answer:
         return "failed"
     return ending.state
 
@@ -148,6 +151,8 @@ def _cells(row: SweepRow) -> list[str]:
         return [row["name"], row["state"], "-", "-", "-", disk, "-"]
     ended = sum(count for state, count in state_counts.items() if state not in UNFINISHED)
     progress = f"{ended:,} of {row['total']:,}"
+    if row["open_ended"] and row["state"] != "finished":
+        progress = f"{ended:,} so far"
     if "failed" in state_counts:
         progress += f" ({state_counts['failed']:,} failed)"
     usage = format_usage(compute["device_hours"], compute["cost"])

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from orchestrator.core.scoring.objective import Losses, Objective
 from orchestrator.core.scoring.standing import UNMEASURED, ScoredTrial, has_finished, score_trial
+from orchestrator.core.trial_record import TrialRecord
 from orchestrator.search.candidate import Candidate
+from orchestrator.search.outlook import Outlook
 from orchestrator.search.samplers.interface import Sampler
 from orchestrator.search.schedulers.base import Scheduler
 from orchestrator.spec.sweep import PlannedCell
@@ -31,14 +33,38 @@ class CellState:
     shape: int  # the same for cells whose trials need the same resources
     scope: "Scope"
     sampler: Sampler | None  # None if the cell has no searched axis
-    count: int = 0  # of the configurations that it has started or given up on
+    count: int = 0  # of the configurations that it has started
+    allowed: float = math.inf  # the count up to which an open-ended search may go, as things stand
+    is_stopped: bool = False  # its open-ended search is not worth going on with, as things stand
+    is_exhausted: bool = False  # its sampler has no more points
+    outlook: Outlook = field(default_factory=lambda: Outlook(spent_runs=0.0))  # the latest of an open-ended search
+    trials: list[Candidate] = field(default_factory=list)  # the first of each of its configurations, in order
     follows: bool = False  # its trial will first wait for another to train their common steps, and needs no slot
     completed: deque[CompletedRun] = field(default_factory=lambda: deque(maxlen=MAX_COMPLETED_RUNS))
 
     @property
     def left(self) -> int:
-        """The number of configurations that the cell has yet to start."""
-        return max(self.planned.size - self.count, 0)
+        """The number of configurations that the cell has yet to start, or that an open-ended one may start for now."""
+        if self.is_exhausted:
+            return 0
+        return int(max(min(self.planned.size, self.allowed) - self.count, 0))
+
+    @property
+    def records(self) -> list[TrialRecord]:
+        """The records of `trials`."""
+        return [trial.record for trial in self.trials]
+
+    def tell_sampler_of_progress(self, changed: Candidate, objectives: Sequence[Objective]) -> None:
+        """Tell the sampler of a trial that has paused or ended, where it must choose points while most are paused.
+
+        A trial that has not run to its end is valued by the completed ones. So each completed trial has all of those
+        told anew, and what the sampler knows does not depend on the order of events.
+        """
+        self.tell_sampler(changed, objectives)
+        if changed.record.state == "completed":
+            for trial in self.trials:
+                if trial.waiting or trial.record.state in ("pruned", "cancelled"):
+                    self.tell_sampler(trial, objectives)
 
     def tell_sampler(self, trial: Candidate, objectives: Sequence[Objective]) -> None:
         """Tell the cell's sampler how a configuration's first trial has ended."""
@@ -83,8 +109,20 @@ class Scope:
 
     scheduler: Scheduler
     shape: int  # that of its first cell
+    cells: list[CellState] = field(default_factory=list)
     open: deque[CellState] = field(default_factory=deque)  # the cells that may have more to start, in turn
     turns: int = 0  # how often it has started a configuration or continued a paused trial
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether it has open-ended searches, and all of them have stopped."""
+        searches = [cell for cell in self.cells if cell.planned.cell.searched]
+        return bool(searches) and all(cell.is_stopped for cell in searches)
+
+    def order_by_count(self) -> None:
+        """Give the next turn to the cell that has had the fewest, since open-ended cells leave `open` and come back."""
+        open_cells = (cell for cell in self.cells if cell.left)
+        self.open = deque(sorted(open_cells, key=lambda cell: (cell.shape, cell.count)))
 
     def next_cell(self) -> CellState | None:
         """Return the cell whose turn it is to start a configuration, and forget those that have none left."""

@@ -12,11 +12,25 @@ from orchestrator.search.cells import CellState
 from orchestrator.search.roster import Roster
 from orchestrator.search.samplers.interface import Sampler
 from orchestrator.search.warm_start.sources import WarmStartSources
+from orchestrator.spec.settings import Settings
 from orchestrator.spec.space import Cell, Point
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 
 log = logging.getLogger(__name__)
+
+
+def scheduler_chooses_points(settings: Settings) -> bool:
+    """Tell whether new points are the scheduler's own. The default scheduler leaves them to a written sampler."""
+    is_sampler_preferred = "sampler" in settings.search.model_fields_set and not settings.scheduler.is_written
+    return settings.scheduler.kind.proposes and not is_sampler_preferred and not constraints_of(settings.objective)
+
+
+def sampler_learns_from_pauses(settings: Settings) -> bool:
+    """Tell whether a named sampler chooses the points by results, under a scheduler that leaves most trials paused."""
+    sampler_kind = settings.search.kind
+    learns = sampler_kind is not None and sampler_kind.learns
+    return learns and settings.scheduler.kind.proposes and not scheduler_chooses_points(settings)
 
 
 class ConfigurationFactory:
@@ -69,7 +83,7 @@ class ConfigurationFactory:
             return ()
         if constraints_of(settings.objective):  # only the sampler knows which points break them
             return ()
-        if settings.scheduler.kind.proposes:
+        if scheduler_chooses_points(settings):
             return scheduler_points
         return self._warm_start.suggestions(cell.planned.cell, sampler, is_last_trial=cell.left == 1)
 

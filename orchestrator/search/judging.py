@@ -17,6 +17,8 @@ class ReportJudge:
 
     def __init__(self, settings: Settings, layout: Layout, budget: Budget, target: TargetWatch) -> None:
         self._scheduler_kind = settings.scheduler.kind
+        self._is_scheduler_written = settings.scheduler.is_written
+        self._with_several_reports: set[Candidate] = set()
         self._layout = layout
         self._budget = budget
         self._target = target
@@ -35,6 +37,7 @@ class ReportJudge:
         scheduler = self._layout.scheduler(trial)
         trial.refresh(report)
         scheduler.observe(trial)
+        self._count_reports(trial)
         if self._feasible_rivals:
             rivals = self._feasible_rivals[scheduler]
             rivals.note_report(trial, report)
@@ -46,11 +49,27 @@ class ReportJudge:
 
     def note_state(self, trial: Candidate) -> None:
         """Take in a trial that has joined the sweep or has left its slot."""
+        self._count_reports(trial)
         if self._feasible_rivals and not trial.repeat:
             self._feasible_rivals[self._layout.scheduler(trial)].note_state(trial)
 
+    def _count_reports(self, trial: Candidate) -> None:
+        if len(trial.progress) > 1:
+            self._with_several_reports.add(trial)
+        else:
+            self._with_several_reports.discard(trial)
+
+    def _may_report_only_once(self, trial: Candidate) -> bool:
+        """Tell whether the user's code may give its objective only at its end, since no trial has given it twice.
+
+        Stopping such a trial saves nothing, and keeps it from saving its model and from being repeated.
+        """
+        return not trial.spec.recipe.knows_run_length and not self._with_several_reports
+
     def _is_spared(self, trial: Candidate, report: Report) -> bool:
         """Tell whether the trial goes on at this report, whatever its scheduler would say."""
+        if not self._is_scheduler_written and self._may_report_only_once(trial):
+            return True
         # A retried trial was allowed this far before it failed, so rivals that came since must not get it pruned here.
         has_passed_before = report.progress <= trial.record.failed_at and not self._scheduler_kind.mutates
         budget_wants_it_finished = trial is self._budget.chosen and self._scheduler_kind.prunes

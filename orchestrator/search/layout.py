@@ -14,6 +14,7 @@ from orchestrator.search.schedulers.base import Scheduler
 from orchestrator.search.schedulers.in_order import JudgedInOrder, needs_judging_anew
 from orchestrator.search.sharing.step_sharing import Sharing
 from orchestrator.search.warm_start.sources import WarmStartSources
+from orchestrator.spec import methods
 from orchestrator.spec.settings import Resources
 from orchestrator.spec.space import Cell
 from orchestrator.spec.sweep import PlannedCell, Spec
@@ -70,6 +71,7 @@ class Layout:
             self._add_cell(planned, scope_of[planned.cell], make_sampler)
         # Cells take their turns by shape, so that worker groups rarely have to be replaced.
         for cell in sorted(self.cells.values(), key=lambda cell: cell.shape):
+            cell.scope.cells.append(cell)
             cell.scope.open.append(cell)
         for scope in self.scopes:
             scope.scheduler.join(budget, 1 / len(self.scopes), warm_start)
@@ -93,15 +95,21 @@ class Layout:
 
     def _new_scheduler(self, competing: list[PlannedCell]) -> Scheduler:
         settings = self._spec.settings
-        scheduler_class = schedulers.load(settings.scheduler)
-        scheduler = scheduler_class(
-            options=settings.scheduler,
+        is_searched = any(planned.cell.searched for planned in competing)
+        # The default scheduler is for searches, so a plain cell beside them runs whole.
+        options = settings.scheduler if is_searched or settings.scheduler.is_written else methods.Scheduler(name="none")
+        scheduler = schedulers.load(options)(
+            options=options,
             seed=settings.search.seed,
             end=1.0 if self._spec.recipe.knows_run_length else None,
             size=sum(planned.size for planned in competing),
             cells=[planned.cell for planned in competing],
         )
-        return JudgedInOrder(scheduler) if self._judges_in_order else scheduler
+        if self._judges_in_order:
+            scheduler = JudgedInOrder(scheduler)
+        scheduler.open_ended = is_searched and settings.is_open_ended
+        scheduler.tolerance = settings.search.tolerance
+        return scheduler
 
     def scheduler(self, trial: Candidate) -> Scheduler:
         """Return the scheduler under which the trial competes."""
@@ -114,11 +122,28 @@ class Layout:
         """
         return sorted(self.scopes, key=lambda scope: (scope.shape, not scope.scheduler.goes_first(), scope.turns))
 
-    def count_configurations(self, cell: CellState, amount: int) -> None:
-        """Note that so many more of a cell's configurations have started, or will never start."""
+    def count_configuration(self, cell: CellState) -> None:
+        """Note that one more of a cell's configurations has started."""
+        left_before = cell.left
+        cell.count += 1
+        self._recount(cell, left_before)
+
+    def exhaust(self, cell: CellState) -> None:
+        """Note that a cell has no further configuration to start."""
+        left_before = cell.left
+        cell.is_exhausted = True
+        self._recount(cell, left_before)
+
+    def allow(self, cell: CellState, amount: int) -> None:
+        """Let an open-ended cell start so many more configurations, within its size."""
+        left_before = cell.left
+        cell.allowed = cell.count + amount
+        if cell.left != left_before:
+            self._recount(cell, left_before)
+
+    def _recount(self, cell: CellState, left_before: int) -> None:
         if not cell.follows:
-            self.unstarted[cell.shape] -= min(amount, cell.left)
-        cell.count += amount
+            self.unstarted[cell.shape] += cell.left - left_before
         self._sharing.expect(cell.planned.first, more=cell.left > 0)
 
     def mark_followers(self) -> None:

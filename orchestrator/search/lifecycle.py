@@ -13,6 +13,8 @@ from orchestrator.core.trial_record import ENDED
 from orchestrator.search.budget.patience import Patience
 from orchestrator.search.budget.policy import Budget
 from orchestrator.search.candidate import Candidate
+from orchestrator.search.cell_stops import CellStops
+from orchestrator.search.configurations import sampler_learns_from_pauses
 from orchestrator.search.evaluation_schedule import EvaluationSchedule
 from orchestrator.search.judging import ReportJudge
 from orchestrator.search.layout import Layout
@@ -20,7 +22,15 @@ from orchestrator.search.replicate_schedule import ReplicateSchedule
 from orchestrator.search.roster import Roster
 from orchestrator.search.schedulers.base import Scheduler
 from orchestrator.search.sharing.step_sharing import Sharing
-from orchestrator.search.stored_trials import budget_verdict, has_more_budget, is_done, prune_verdict
+from orchestrator.search.stored_searches import StoredSearches
+from orchestrator.search.stored_trials import (
+    SEARCH_STOPPED,
+    budget_verdict,
+    has_more_budget,
+    is_done,
+    prune_verdict,
+    was_left_by_stop,
+)
 from orchestrator.search.target import TargetWatch
 from orchestrator.search.warm_start.sources import WarmStartSources
 from orchestrator.spec.space import Cell
@@ -47,6 +57,7 @@ class TrialLifecycle:
     target: TargetWatch
     evaluations: EvaluationSchedule
     judge: ReportJudge
+    stops: CellStops
 
     # Joining
 
@@ -57,6 +68,7 @@ class TrialLifecycle:
             due = [repeat for repeat in repeats if self.replicates.is_due_at_start(self.history.trials[repeat.id])]
             self.roster.reserve(trial.id for trial in (first, *due))
             joining.append((first, due))
+        self._reopen_searches([first for first, _ in joining])
         for first, due in joining:
             record = self.add_configuration(first, due).record
             cell = self.layout.cells[first.cell]
@@ -70,20 +82,32 @@ class TrialLifecycle:
         for scope in self.layout.scopes:
             self._prune_given_up(scope.scheduler)
 
+    def _reopen_searches(self, first_trials: Sequence[TrialSpec]) -> None:
+        """In each cell whose search goes on after a stop, pause the trials again that the stop left pruned."""
+        searches = StoredSearches(self.spec, self.history, first_trials)
+        for trial in first_trials:
+            record = self.history.trials.get(trial.id)
+            goes_on = searches.goes_on(self.layout.cells[trial.cell].planned)
+            if record and goes_on and was_left_by_stop(record, self.spec.settings):
+                self.emit(StateChange(id=trial.id, state="paused", reason="scheduler", time=time.time()))
+
     def add_configuration(self, first: TrialSpec, stored_repeats: Sequence[TrialSpec] = ()) -> Candidate:
         """Add a new or stored configuration to the sweep, and return its first trial.
 
         Trials with work left are queued. If the first trial has already ended, the sampler is told its outcome.
         """
         cell = self.layout.cells[first.cell]
-        self.layout.count_configurations(cell, 1)
+        self.layout.count_configuration(cell)
         if cell.sampler:
             cell.sampler.add(first.point, given=first.point in cell.planned.starts)
         trial = self._add_trial(first, repeat=False)
+        cell.trials.append(trial)
         self.add_repeats(stored_repeats)
         has_ended_before = not trial.active and not trial.waiting
         if has_ended_before:
             self._conclude_configuration(trial)
+        elif trial.waiting:
+            self._tell_sampler(trial)
         if self.roster.room() <= 0:
             self.sharing.expect_no_more()
         return trial
@@ -131,6 +155,7 @@ class TrialLifecycle:
         record = self.history.trials[spec.id]
         trial = Candidate(record=record, spec=spec, objective=settings.objective[0], repeat=repeat)
         self.roster.add(trial)
+        self.stops.note_change(trial)
         if has_more_budget(record, settings):
             self.emit(StateChange(id=spec.id, state="paused", reason=record.reason or "scheduler", time=time.time()))
         self.budget.note(trial)
@@ -171,6 +196,7 @@ class TrialLifecycle:
         """Put a trial that has lost its slot at the front of the queue."""
         self.budget.note(trial)
         self.sharing.note(trial, queued=True)
+        self.stops.note_change(trial)
         self.roster.ready.appendleft(trial)
 
     def settle(self, trial: Candidate) -> None:
@@ -194,6 +220,7 @@ class TrialLifecycle:
         self.roster.deactivate(trial)
         self.target.note_state(trial)
         self.judge.note_state(trial)
+        self.stops.note_change(trial)
         if trial.repeat:
             return
         scheduler = self.layout.scheduler(trial)
@@ -201,6 +228,8 @@ class TrialLifecycle:
         self._count_against_patience(trial)
         if trial.record.state in (*ENDED, "failed"):
             self._conclude_configuration(trial)
+        elif trial.waiting:
+            self._tell_sampler(trial)
         self._prune_given_up(scheduler)
 
     def shelve(self, trial: Candidate) -> None:
@@ -219,24 +248,28 @@ class TrialLifecycle:
         self._count_against_patience(trial)
 
     def prune(self, trial: Candidate, for_budget: bool = False, keep_checkpoint: bool = False) -> None:
-        """Prune a trial that is not running.
+        """Prune a trial that is not running. If its cell's search has stopped, it reopens when that goes on.
 
         Args:
             for_budget: The trial reopens if the budget is raised.
             keep_checkpoint: Its checkpoint stays, for that larger budget to continue from.
         """
         settings = self.spec.settings
+        verdict = budget_verdict(settings) if for_budget else prune_verdict(settings)
+        if trial.waiting and trial.spec.cell in self.stops.stops:
+            verdict[SEARCH_STOPPED] = True
         self.emit(
             StateChange(
                 id=trial.record.id,
                 state="pruned",
                 reason="budget" if keep_checkpoint else None,
-                verdict=budget_verdict(settings) if for_budget else prune_verdict(settings),
+                verdict=verdict,
                 time=time.time(),
             )
         )
         self.sharing.note(trial)
         self.budget.note(trial)
+        self.stops.note_change(trial)
         if not trial.repeat:
             self.layout.scheduler(trial).observe(trial)
             self._conclude_configuration(trial)
@@ -260,7 +293,14 @@ class TrialLifecycle:
 
     def _conclude_configuration(self, first: Candidate) -> None:
         """Tell the sampler how a configuration's first trial has ended, and add the repeats that are now due."""
-        cell = self.layout.cells[first.spec.cell]
-        if cell.sampler:
-            cell.tell_sampler(first, self.spec.settings.objective)
+        self._tell_sampler(first)
         self.add_repeats(self.replicates.due_after_trial(first))
+
+    def _tell_sampler(self, first: Candidate) -> None:
+        """Tell the cell's sampler of a first trial that has ended, or of a paused one if it learns from those."""
+        cell = self.layout.cells[first.spec.cell]
+        settings = self.spec.settings
+        if cell.sampler and sampler_learns_from_pauses(settings):
+            cell.tell_sampler_of_progress(first, settings.objective)
+        elif cell.sampler and not first.waiting:
+            cell.tell_sampler(first, settings.objective)

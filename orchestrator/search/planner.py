@@ -6,6 +6,7 @@ The planner is the driver's one way into the search. It hands most of the work t
 - `admission` says what may start, `configurations` draws new trials, and `replicate_schedule` times their repeats.
 - `resumption` says which checkpoint an attempt continues from, and `judging` answers its reports.
 - `target` says which trial stands at `objective.target`, and so holds all other configurations back.
+- `cell_stops` says which open-ended searches are not worth going on with.
 - `evaluation_schedule` says when stored weights are evaluated.
 - `lifecycle` passes each change of a trial on to all who need it, and `demand` forecasts the work to come.
 
@@ -17,13 +18,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 from orchestrator.core.history import History
 from orchestrator.core.messages import Action
-from orchestrator.core.records import Note, Record, Report
+from orchestrator.core.records import Note, Record, Report, SearchStop
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.search.admission import Admission
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.budget.patience import Patience
 from orchestrator.search.budget.policy import Budget
 from orchestrator.search.candidate import Candidate
+from orchestrator.search.cell_stops import CellStops
 from orchestrator.search.cells import Scope
 from orchestrator.search.configurations import ConfigurationFactory
 from orchestrator.search.demand import DemandForecast
@@ -83,6 +85,7 @@ class Planner:
         self.pauses = self._layout.pauses
 
         self._patience = Patience(self.settings.limits.patience, self.objectives)
+        self._stops = CellStops(spec, history, self._layout, emit)
         self._factory = ConfigurationFactory(spec, self._roster, warm_start)
         self.replicate_schedule = ReplicateSchedule(spec, self._roster, self._factory)
         self.evaluations = EvaluationSchedule(spec, self._roster, emit)
@@ -113,6 +116,7 @@ class Planner:
             target=self._target,
             evaluations=self.evaluations,
             judge=self._judge,
+            stops=self._stops,
         )
         self._forecast = DemandForecast(
             roster=self._roster,
@@ -128,6 +132,16 @@ class Planner:
     def active(self) -> int:
         """The number of trials that are queued or running."""
         return self._roster.active
+
+    @property
+    def spent_runs(self) -> float:
+        """The whole runs that the open-ended searches had spent or committed to, when each was last reviewed."""
+        return sum(cell.outlook.spent_runs for cell in self.cells.values())
+
+    @property
+    def stops(self) -> list[SearchStop]:
+        """The stops of the open-ended searches, once the search has been wound up."""
+        return list(self._stops.stops.values())
 
     @property
     def on_target(self) -> Candidate | None:
@@ -163,6 +177,7 @@ class Planner:
         if self.on_target:
             yield from ((trial.spec, 1) for trial in self._startable_replicates(self.on_target))
         else:
+            self._stops.review()
             yield from self._forecast.upcoming(early)
 
     # What the driver tells
@@ -215,6 +230,7 @@ class Planner:
 
         Call this before emitting the report, since the verdict decides what the report records.
         """
+        self._stops.note_change(trial)
         return self._judge.judge(trial, report)
 
     def rescore(self) -> None:
@@ -224,6 +240,7 @@ class Planner:
         for trial in self.trials.values():
             self._target.review(trial)
         self._patience.count_anew()
+        self._stops.note_change_of_all()
 
     def settle(self, trial: Candidate, again: bool = False) -> None:
         """Tell the search that a trial has left its slot, once its new state has been emitted.
@@ -326,6 +343,7 @@ class Planner:
         Only the attempt of a paused trial is returned. New trials go through the queue.
         """
         self._patience.update()
+        self._stops.review()
         for scope in self._layout.scopes_in_turn():
             attempt = self._ask_scheduler(scope)
             if attempt:
@@ -341,8 +359,9 @@ class Planner:
         have to wait for another to train their common steps.
         """
         scheduler = scope.scheduler
-        scheduler.closing = self._patience.is_out
         while not self._admission.first_startable() and not self._admission.too_many_wait():
+            self._stops.review()
+            scheduler.closing = self._patience.is_out or scope.is_stopped
             decision = scheduler.pick(self._admission.open_cell(scope))
             self._lifecycle.save_notes(scheduler)
             if decision is None:
@@ -358,6 +377,7 @@ class Planner:
 
     def _continue_paused(self, trial: Candidate, decision: Decision) -> Attempt:
         self._roster.activate(trial)
+        self._stops.note_change(trial)
         return self._resumption.attempt(trial, decision)
 
     def _take_turn(self, scope: Scope, decision: Decision, trial_id: str) -> None:
@@ -384,7 +404,7 @@ class Planner:
             trial = self._lifecycle.add_configuration(first)
             self._lifecycle.add_relatives(trial)
         else:
-            self._layout.count_configurations(cell, cell.left)
+            self._layout.exhaust(cell)
         scope.pass_turn(cell)
         return True
 
@@ -402,10 +422,11 @@ class Planner:
         return bool(unaffordable)
 
     def _conclude_search(self) -> bool:
-        """Prune the trials that are left paused, and queue the repeats of the best. Return whether that made work.
+        """Store the stops, prune what is left paused, and queue the repeats of the best. Return if that made work.
 
         If configurations are left unstarted, this also notes in `ended_by` which limit kept them out.
         """
+        self._stops.store()
         has_unstarted_configurations = self._roster.room() > 0 and any(scope.next_cell() for scope in self.scopes)
         if has_unstarted_configurations:
             self.ended_by = self._limit_that_ended_the_search()

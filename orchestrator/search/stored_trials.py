@@ -14,10 +14,13 @@ from orchestrator.core.scoring.ranking import rank
 from orchestrator.core.scoring.repeats import abandoned_repeat_ids, repeats_outside_top
 from orchestrator.core.trial_record import ENDED, TrialRecord
 from orchestrator.core.values import canonical_json, flatten
+from orchestrator.search.stored_searches import StoredSearches
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.space import Branches, Cell, Point
 from orchestrator.spec.sweep import PlannedCell, Spec
 from orchestrator.spec.trials import TrialSpec
+
+SEARCH_STOPPED = "search_stopped"  # in the verdict of a trial that was still paused when its cell's search stopped
 
 
 class Member(NamedTuple):
@@ -47,7 +50,10 @@ class _Location(NamedTuple):
 def prune_verdict(settings: Settings) -> dict[str, object]:
     """Return the settings to store with a pruned trial. The trial reopens when they change."""
     objectives = scoring_rules(settings.objective)
-    return {"scheduler": settings.scheduler.model_dump(exclude_defaults=True), "objective": objectives}
+    scheduler = settings.scheduler.model_dump(exclude_defaults=True, exclude={"name"})
+    if settings.scheduler.name != "none":
+        scheduler = {"name": settings.scheduler.name, **scheduler}
+    return {"scheduler": scheduler, "objective": objectives}
 
 
 def budget_verdict(settings: Settings) -> dict[str, object]:
@@ -60,8 +66,8 @@ def _budget_limits(settings: Settings) -> list[float | None]:
 
 
 def _was_pruned_under(trial: TrialRecord, settings: Settings) -> bool:
-    """Tell whether a pruned trial was judged by the present scheduler and objective, whatever the budget was."""
-    rules = {name: value for name, value in (trial.verdict or {}).items() if name != "budget"}
+    """Tell whether a pruned trial was judged by the present scheduler and objective, whatever else ended it."""
+    rules = {name: value for name, value in (trial.verdict or {}).items() if name not in ("budget", SEARCH_STOPPED)}
     return rules == prune_verdict(settings)
 
 
@@ -74,16 +80,25 @@ def has_more_budget(trial: TrialRecord, settings: Settings) -> bool:
     return is_raised and _was_pruned_under(trial, settings)
 
 
+def was_left_by_stop(trial: TrialRecord, settings: Settings) -> bool:
+    """Tell whether the trial was pruned only because its cell's search stopped, with all else unchanged."""
+    return trial.state == "pruned" and SEARCH_STOPPED in (trial.verdict or ()) and _was_pruned_under(trial, settings)
+
+
 def is_done(trial: TrialRecord, settings: Settings) -> bool:
     """Tell whether a run under these settings would leave the trial as it is.
 
     A pruned trial reopens under another scheduler or objective, or a larger budget. One that ran out of time reopens
     under a longer `limits.trial_time`. A failed trial is tried again, unless it once ran to its end and only lacks the
     present objective: it would report the same again, and lose the results that it has.
+
+    Without a scheduler, an open-ended search runs only its first trials whole, however many another has screened.
     """
     if trial.ledger_status.state == "completed" or trial.pruned_itself:
         return True
     if trial.state == "pruned":
+        if settings.is_open_ended and trial.place >= settings.most_configurations:
+            return True
         return _was_pruned_under(trial, settings) and not has_more_budget(trial, settings)
     if trial.state == "cancelled" and trial.reason == "trial_time":
         time_limit = settings.limits.trial_time
@@ -137,13 +152,13 @@ def _find_configurations(spec: Spec, history: History) -> list[list[TrialSpec]]:
     return list(configurations.values())
 
 
-def expected_total(spec: Spec, records: Sequence[TrialRecord]) -> int:
+def expected_total(spec: Spec, records: Sequence[TrialRecord], searches: StoredSearches) -> int:
     """Return how many trials the sweep will have in the end, given the stored ones that lie inside the spec.
 
-    That is `spec.total`. Under `seeds.top` the stored repeats of configurations outside the top add to it, and so do
-    those that a race or the winners of further cells are owed by now.
+    That is `spec.total`, but for open-ended searches. Under `seeds.top` the stored repeats of configurations outside
+    the top add to it, and so do those that a race or the winners of further cells are owed by now.
     """
-    total = spec.total
+    total = spec.total_with(searches.total)
     if spec.replicates.repeats_only_the_best:
         objectives = spec.settings.objective
         owed_repeats = sum(count - 1 for count in rank(records, objectives, spec.replicates).owed.values())

@@ -79,7 +79,7 @@ class CellPlanner:
                 continue
             signatures.add(plan.signature)
             spec.cells.append(plan.planned)
-            trial_count += plan.planned.size * trials_per_configuration
+            trial_count += plan.planned.nominal_size * trials_per_configuration
             if spec.settings.limits.cap_trials(trial_count) > MAX_TRIALS:
                 raise TooManyTrials(trial_count)
         return self._survey
@@ -126,8 +126,9 @@ class CellPlanner:
         if not starts and self._search.kind:  # a sampler that is given as a class chooses its own first point
             starts = [first.point]
         planned = PlannedCell(
-            cell=cell, starts=starts, first=first, size=int(min(size, self._search.trials)), priors=resolved.priors
+            cell=cell, starts=starts, first=first, given_starts=given_starts, points=size, priors=resolved.priors
         )
+        planned.set_size(self._spec.settings)
         return _CellPlan(planned=planned, signature=ids)
 
     def _given_starts(self, resolved: ResolvedCell) -> list[TrialSpec]:
@@ -187,7 +188,7 @@ class CellPlanner:
         """
         if size > MAX_COUNTED_POINTS:
             return False
-        may_run_out = size <= 4 * self._search.trials
+        may_run_out = size <= 4 * self._search.nominal_trials
         return may_run_out or size * count_cells(self._document.space) <= MAX_COUNTED_POINTS
 
     def _count_distinct_trials(self, cell: Cell) -> int:

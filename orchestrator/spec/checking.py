@@ -13,13 +13,13 @@ from orchestrator.core.redaction import Redactor
 from orchestrator.core.scoring.objective import reported_objectives
 from orchestrator.core.values import is_number, is_within
 from orchestrator.spec.answer_checks import AnswerChecker
-from orchestrator.spec.axes import Axis, Grid, Variants
+from orchestrator.spec.axes import Grid, Variants
 from orchestrator.spec.cell_planning import CellPlanner, TooManyTrials, TrialSurvey
 from orchestrator.spec.forms import MAX_TRIALS
 from orchestrator.spec.placed_params import unplaced_axes
 from orchestrator.spec.references import Resolver
 from orchestrator.spec.settings import MAX_FOLDS
-from orchestrator.spec.space import variant_keys, walk
+from orchestrator.spec.space import has_searched_axis, is_searched, variant_keys, walk
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.validation import Context, overlaps
 
@@ -37,7 +37,7 @@ class Checker:
         self._settings = spec.settings
         self._recipe = spec.recipe
         self._context = Context(settings=spec.document.settings, fallback=spec.document.origin)
-        self._has_searched_axis = any(_is_searched(entry.axis) for entry in walk(spec.document.space))
+        self._has_searched_axis = has_searched_axis(spec.document.space)
 
     def run(self) -> None:
         """Fill in the spec's seeds, cells, warnings and blockers, and note every mistake."""
@@ -226,7 +226,7 @@ class Checker:
                 "scheduler", "pbt needs a searched axis to change, and cannot be repeated with `seeds` or `folds`."
             )
         for _, key, axis in walk(self._document.space):
-            if not _is_searched(axis):
+            if not is_searched(axis):
                 continue
             changed_keys = variant_keys({key: axis}) if isinstance(axis, Variants) else {key}
             if any(is_within(name, self._recipe.keys.structural) for name in changed_keys):
@@ -314,11 +314,6 @@ class Checker:
         for key, axis in axis_by_key.items():
             if key not in survey.active_keys:
                 yield axis.origin.problem(f"space.{key} is inactive in every cell, so it varies nothing.")
-
-
-def _is_searched(axis: Axis) -> bool:
-    """Tell whether a sampler chooses this axis's values."""
-    return axis.searched if isinstance(axis, Variants) else not isinstance(axis, Grid)
 
 
 def _is_installed(package: str) -> bool:

@@ -14,6 +14,7 @@ from orchestrator.core.assignment import InputFile
 from orchestrator.core.values import canonical_json, digest, exact_json, is_within
 from orchestrator.recipes.recipe import Recipe
 from orchestrator.spec.axes import Axis, Choice, Setting, Space
+from orchestrator.spec.methods import SEARCH_RUNS
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.space import walk
 
@@ -100,7 +101,10 @@ def population_salt(settings: Settings, space: Space, place: int) -> str | None:
     for objective in steering.get("objective", ()):
         objective.pop("target", None)
     search = steering.get("search", {})
-    for name in ("learn_from", "share_cells"):
+    left_out = ["learn_from", "share_cells"]
+    if settings.search.trials == SEARCH_RUNS:  # the size of a population for which none is written
+        left_out.append("trials")
+    for name in left_out:
         was_set = search.pop(name, None)
         if was_set and not search:  # an emptied section must hash as if it had never been written
             del steering["search"]

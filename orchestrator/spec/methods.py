@@ -17,9 +17,13 @@ from pydantic import (
     model_validator,
 )
 
-from orchestrator.core.config import AMOUNT, FreeMap, OneOf, Section, Seed, Texts, as_list, key
+from orchestrator.core.config import AMOUNT, NOT_BOOLEAN, FreeMap, OneOf, Section, Seed, Texts, as_list, key
 from orchestrator.core.scoring.tolerance import parse_tolerance
 from orchestrator.core.values import flatten
+
+SEARCH_RUNS = 20  # without `search.trials`, a cell's search gets at most the compute of so many whole runs
+MAX_SCREENED_TRIALS = 400  # and, where a scheduler ends trials early, at most so many trials
+OPEN_ENDED = f"until more is not worth it, at most {SEARCH_RUNS} whole runs for each cell"  # as messages put that
 
 # Makes an Optuna sampler from the module `optuna.samplers`, a seed, the number of trials and the number of dimensions.
 # The module is passed in and the result is untyped, since reading a spec must not import Optuna.
@@ -121,7 +125,11 @@ class Plugin(Section):
 class Search(Section):
     """How the points of searched axes are chosen."""
 
-    trials: PositiveInt = key(20, "Configurations to try in each grid cell that has a searched axis.")
+    trials: Annotated[PositiveInt, NOT_BOOLEAN] | None = key(
+        None,
+        "Configurations to try in each grid cell that has a searched axis. "
+        f"By default until more is not worth it, for at most {SEARCH_RUNS} whole runs.",
+    )
     sampler: Annotated[str | Plugin, OneOf(SAMPLERS, Plugin)] = key(
         "tpe", "How points are chosen: by name, or any Optuna sampler or Tune `Searcher` as `{class, args}`."
     )
@@ -130,13 +138,20 @@ class Search(Section):
     learn_from: Texts = key([], "Earlier sweeps whose results guide this search: specs, folders, or names in `needs`.")
     share_cells: bool = key(False, "Each cell's search learns from the other cells.")
     tolerance: Annotated[float | str, BeforeValidator(parse_tolerance), AMOUNT] | None = key(
-        None, "Under `seeds: auto`, a gap that is not worth more repeats: in the objective's units, or such as `1%`."
+        None,
+        "A gain that is not worth more trials, or more repeats under `seeds: auto`: "
+        "in the objective's units, or such as `1%`. By default the noise of a score.",
     )
 
     @field_validator("start")
     @classmethod
     def _flatten_points(cls, points: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return [flatten(point) for point in points]
+
+    @property
+    def nominal_trials(self) -> int:
+        """The number of configurations that a cell is counted as before it has run."""
+        return self.trials or SEARCH_RUNS
 
     @property
     def kind(self) -> SamplerKind | None:
@@ -168,7 +183,9 @@ class Change(Section):
 class Scheduler(Section):
     """How running trials are stopped, paused or changed."""
 
-    name: Annotated[str, OneOf(SCHEDULERS)] = key("none", "`scheduler: NAME` is short for this.")
+    name: Annotated[str, OneOf(SCHEDULERS)] = key(
+        "auto", "`scheduler: NAME` is short for this. The default is `none` for a grid, and where `auto` cannot judge."
+    )
     scope: Literal["cell", "sweep"] | None = key(
         None, "Where trials compete. By default `cell` when an axis is searched, else `sweep`."
     )
@@ -190,6 +207,11 @@ class Scheduler(Section):
     def kind(self) -> SchedulerKind:
         """What the scheduler is and does."""
         return SCHEDULERS[self.name]
+
+    @property
+    def is_written(self) -> bool:
+        """Whether the spec asks for this scheduler, which is otherwise the default `auto`."""
+        return bool(self.model_fields_set)
 
     def by_cell(self, searched: bool) -> bool:
         """Tell whether a trial is compared only with those of its own grid cell, and not with the whole sweep.

@@ -42,7 +42,7 @@ from orchestrator.core.scoring.objective import EvaluatedObjective, Objective
 from orchestrator.core.values import flatten, is_number
 from orchestrator.recipes import registry
 from orchestrator.spec.evaluations import Evaluations
-from orchestrator.spec.methods import Plugin, Scheduler, Search
+from orchestrator.spec.methods import MAX_SCREENED_TRIALS, Plugin, Scheduler, Search
 from orchestrator.training.devices import DEVICES
 
 SPARE_FORKS = 8  # how many fork points are kept by default. See `Checkpoints.most_spares`
@@ -347,6 +347,18 @@ class Settings(Section):
         if is_other_address or "\0" in store:
             raise ValueError("must be a folder or s3://bucket/prefix")
         return store
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether each cell's search stops by itself. That takes one objective, and trials that are no population."""
+        return self.search.trials is None and len(self.objective) == 1 and not self.scheduler.kind.mutates
+
+    @property
+    def most_configurations(self) -> int:
+        """The most configurations that the search of one cell may try."""
+        if self.is_open_ended and self.scheduler.kind.prunes:
+            return MAX_SCREENED_TRIALS
+        return self.search.nominal_trials
 
     @property
     def store_location(self) -> str:

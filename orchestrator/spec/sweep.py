@@ -9,6 +9,7 @@ from orchestrator.core.errors import Problem
 from orchestrator.core.evaluation import TEST
 from orchestrator.core.grid import Grid
 from orchestrator.core.history import History
+from orchestrator.core.records import Steering
 from orchestrator.core.replicates import Replicate, Replicates
 from orchestrator.core.values import exact_json
 from orchestrator.recipes import registry
@@ -20,6 +21,7 @@ from orchestrator.spec.document import Document
 from orchestrator.spec.earlier_ids import EarlierIds
 from orchestrator.spec.identity import population_salt
 from orchestrator.spec.reference_syntax import escape
+from orchestrator.spec.search_defaults import continues_earlier_search, with_earlier_defaults
 from orchestrator.spec.settings import RACE_ENTRANTS, Settings
 from orchestrator.spec.space import Cell, Point
 from orchestrator.spec.spellings import Spellings
@@ -34,8 +36,23 @@ class PlannedCell:
     cell: Cell
     starts: list[Point]  # tried first, in order. A cell without a search has one empty point
     first: TrialSpec
-    size: int = 1  # how many configurations it runs
     priors: dict[str, Prior] = field(default_factory=dict)  # of its recommended searches, by the dimension's name
+    given_starts: list[TrialSpec] = field(default_factory=list)  # of `search.start` and of its priors
+    points: float = 1  # how many distinct configurations it has, which is infinity if an axis is continuous
+    size: int = 1  # how many of them it runs, or at most runs if its search is open-ended
+    nominal_size: int = 1  # how many it counts as in a total. For an open-ended search, that is its most whole runs
+
+    def set_size(self, settings: Settings) -> None:
+        """Work out both sizes from the cell's points and the settings of its search."""
+        least = len(self.given_starts) if settings.is_open_ended else 0
+        self.size = int(min(self.points, max(settings.most_configurations, least)))
+        self.nominal_size = int(min(self.points, settings.search.nominal_trials))
+
+    def count_untried_starts(self, trials: Iterable[TrialSpec]) -> int:
+        """Return how many points of `search.start` are not among these trials, and have room within the size."""
+        tried = {trial.group for trial in trials}
+        untried = {start.group for start in self.given_starts} - tried
+        return min(len(untried), max(self.size - len(tried), 0))
 
 
 @dataclass
@@ -55,6 +72,7 @@ class Spec:
     warnings: list[Problem] = field(default_factory=list)
     blockers: list[Problem] = field(default_factory=list)  # a plan warns of these, and a run refuses them
     provisional: bool = False  # placeholders stand for a needed sweep's results, so its trials are not the real ones
+    keeps_earlier_defaults: bool = False  # it goes on with a search that an earlier release began
 
     @property
     def recipe(self) -> Recipe:
@@ -95,7 +113,7 @@ class Spec:
         """The number of trials that are certain to follow the search, to repeat its best configurations."""
         sizes_by_block: dict[str, list[int]] = {}
         for planned in self.cells if self.replicates.repeats_only_the_best else ():
-            sizes_by_block.setdefault(self.block_of(planned), []).append(planned.size)
+            sizes_by_block.setdefault(self.block_of(planned), []).append(planned.nominal_size)
         return sum(self.replicates.final_repeats(sizes) for sizes in sizes_by_block.values())
 
     @cached_property
@@ -103,10 +121,33 @@ class Spec:
         """Whether any cell has a searched axis."""
         return any(planned.cell.searched for planned in self.cells)
 
+    @property
+    def open_ended(self) -> bool:
+        """Whether the sweep has searches that stop by themselves."""
+        return self.searched and self.settings.is_open_ended
+
+    @cached_property
+    def search_runs(self) -> int:
+        """The most whole runs that all open-ended searches together may spend, without repeats."""
+        return sum(planned.nominal_size for planned in self.cells if planned.cell.searched)
+
+    @property
+    def steering(self) -> Steering | None:
+        """How its searches are run, as a run stores that. It is None under the defaults of an earlier release."""
+        if not self.searched or self.keeps_earlier_defaults:
+            return None
+        return Steering(scheduler=self.settings.scheduler.name, open_ended=self.open_ended)
+
     @cached_property
     def total(self) -> int:
-        """The number of trials that the sweep runs, with all replicates and within `limits.trials`."""
-        configurations = sum(planned.size for planned in self.cells)
+        """The number of trials that the sweep runs, with all replicates and within `limits.trials`.
+
+        An open-ended search counts as its nominal size, though it may run fewer trials, or more that end early.
+        """
+        return self.total_with(sum(planned.nominal_size for planned in self.cells))
+
+    def total_with(self, configurations: int) -> int:
+        """Return the number of trials that the sweep runs if it has so many configurations."""
         return self.settings.limits.cap_trials(configurations * self.replicates.certain_count + self.final_repeats)
 
     def defer_to(self, history: History) -> None:
@@ -115,11 +156,23 @@ class Spec:
         This matters where a param is spelled both as 1 and as 1.0, which hash alike. If a trial with 1 is stored
         under an id, the trial with 1.0 in this spec gets another. It also matters where a trial is stored under an id
         that counts the value of a secret. See `spellings.py` and `earlier_ids.py`.
+
+        A search that an earlier release began also gets that release's defaults here.
         """
+        if history.runs and continues_earlier_search(history.runs[-1], writing.merged(self.document)):
+            self._keep_earlier_defaults()
         self.builder.spellings = Spellings(history.trials.values())
         self.builder.earlier_ids = EarlierIds(history, self.recipe)
         for planned in self.cells:
-            self.builder.settle_names(planned.first)
+            for trial in (planned.first, *planned.given_starts[1:]):
+                self.builder.settle_names(trial)
+
+    def _keep_earlier_defaults(self) -> None:
+        self.keeps_earlier_defaults = True
+        self.settings = with_earlier_defaults(self.settings)
+        for planned in self.cells:
+            planned.first.settings = self.settings
+            planned.set_size(self.settings)
 
     def new_earlier_ids(self, trials: Iterable[TrialSpec]) -> dict[str, str]:
         """Return the ids that a run should record, so that these trials are still found once a secret is renewed."""

@@ -11,7 +11,12 @@ from orchestrator.reporting import summary
 from tests.support.corrections import add_correction
 from tests.support.timed import HOUR, Timed
 
-SEARCH = {"space": {"params.x": {"uniform": [0, 1]}}, "search.trials": 40, "search.sampler": "random"}
+SEARCH = {
+    "space": {"params.x": {"uniform": [0, 1]}},
+    "search.trials": 40,
+    "search.sampler": "random",
+    "scheduler": "none",
+}
 
 
 @pytest.fixture

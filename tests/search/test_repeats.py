@@ -82,7 +82,7 @@ def test_only_the_top_gets_repeats_after_any_edits_and_kills(tmp_path, seed):
         assert {trial.params["params.x"] for trial in trained if trial.seed} <= set(top)
         assert all(group["complete"] for group in results.groups if group["params"]["params.x"] in top)
         assert {trial["state"] for trial in results.trials} == {"completed"}
-        assert is_complete(simulation.coordinator.spec, read(tmp_path, spec).records)
+        assert is_complete(simulation.coordinator.spec, read(tmp_path, spec))
         assert steps_of(simulation, spec)[1] == 0
 
 
@@ -92,7 +92,7 @@ def test_a_sweep_is_unfinished_while_a_new_finalist_lacks_its_repeats(tmp_path):
     simulation.run(spec)
     assert not is_complete(
         load(ledgers.function_spec(tmp_path) | spec | {"objective": {"maximize": "loss"}}),
-        read(tmp_path, spec | {"objective": {"maximize": "loss"}}).records,
+        read(tmp_path, spec | {"objective": {"maximize": "loss"}}),
     )
 
 

@@ -19,7 +19,7 @@ def bowl(params, step, state):
 def sweep(folder, sampler, space=SPACE, trials=14, seed=0, spec=(), **options):
     simulation = Simulation(folder, bowl, steps=1, saves=False)
     search = {"sampler": sampler, "trials": trials, "seed": seed}
-    results = simulation.run({"space": space, "search": search, **dict(spec)}, **options)
+    results = simulation.run({"space": space, "search": search, "scheduler": "none", **dict(spec)}, **options)
     return [record.params for record in results.outcome.records], simulation
 
 

@@ -150,6 +150,7 @@ class _SpecWriter:
             if sweeper.seed is not None:
                 search["seed"] = sweeper.seed
             self._page.put("search", search)
+            self._page.put("scheduler", "none")  # the sweeper prunes nothing
 
 
 def _holds_null(value: object) -> bool:

@@ -137,8 +137,7 @@ class _SpecWriter:
         self._add_notes(methods.notes)
         if methods.search:
             self._page.put("search", methods.search)
-        if methods.scheduler:
-            self._page.put("scheduler", methods.scheduler if len(methods.scheduler) > 1 else methods.scheduler["name"])
+        self._page.put("scheduler", methods.scheduler if len(methods.scheduler) > 1 else methods.scheduler["name"])
         if methods.limits:
             self._page.put("limits", methods.limits)
 

@@ -27,14 +27,14 @@ class StudyMethods:
     """The keys `search`, `scheduler` and `limits` for one study.
 
     Attributes:
-        scheduler: It is empty if no trial is to be stopped early.
+        scheduler: It is `none` unless the study prunes, since a search here would by default.
         notes: Where these differ from the study.
     """
 
     def __init__(self, findings: Findings, may_prune: bool) -> None:
         """`may_prune` says that the objective asks whether it should be pruned, without which Optuna never prunes."""
         self.search: Section = {}
-        self.scheduler: Section = {}
+        self.scheduler: Section = {"name": "none"}
         self.limits: Section = {}
         self.notes: list[Problem] = []
         self._is_exhaustive = False
@@ -85,8 +85,8 @@ class StudyMethods:
             return
         name = pruner.short_name if isinstance(pruner, Built) else ""
         if name == "NopPruner":
-            self.scheduler = {"name": "none"}
-        elif isinstance(pruner, Built) and name == "MedianPruner":
+            return
+        if isinstance(pruner, Built) and name == "MedianPruner":
             self.scheduler = {"name": "median"}
             converted = self._read_grace(pruner, "n_warmup_steps", position=1)
             self._note_other_options(pruner, converted)

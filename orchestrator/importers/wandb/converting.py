@@ -13,7 +13,7 @@ from orchestrator.importers.wandb.objective import convert_early_terminate, conv
 from orchestrator.importers.wandb.parameters import Entry, ParametersReader
 from orchestrator.importers.wandb.reading import read_number, read_sweep_file
 from orchestrator.spec.forms import MAX_TRIALS
-from orchestrator.spec.methods import Search
+from orchestrator.spec.methods import SEARCH_RUNS
 from orchestrator.spec.nodes import Node, Origin
 from orchestrator.spec.reference_syntax import escape
 from orchestrator.spec.settings import MAX_NAME_BYTES
@@ -216,7 +216,7 @@ class _SpecWriter:
             message = f"method {self._method} becomes the tpe sampler. For a Gaussian process, use gp."
             self._note(origin.problem(message))
         if not trials:
-            trials = Search().trials
+            trials = SEARCH_RUNS
             message = f"With no run_cap, W&B never ends. This runs {trials} trials: raise it to go on."
             self._note(origin.problem(message))
         self._page.put("search", {"sampler": sampler, "trials": trials})
@@ -232,15 +232,22 @@ class _SpecWriter:
         return min(cap, MAX_TRIALS)
 
     def _write_scheduler(self) -> None:
-        """Write `scheduler` from `early_terminate`, if that is given and there is one objective to judge by."""
+        """Write `scheduler`. Without `early_terminate` W&B stops no run, while a search here would by default."""
+        scheduler = self._converted_scheduler()
+        if scheduler:
+            self._page.put("scheduler", scheduler)
+        elif SAMPLER_BY_METHOD[self._method]:
+            self._page.put("scheduler", "none")
+
+    def _converted_scheduler(self) -> object:
+        """Return the scheduler for `early_terminate`, or None unless that is given and there is one objective."""
         node = self._given.get("early_terminate")
         if node is None:
-            return
+            return None
         notes: list[Problem] = []
         scheduler = convert_early_terminate(node, notes)
         if scheduler and len(self._objectives) != 1:
             self._note(node.origin.problem("early_terminate is left out: it needs exactly one metric."))
-            return
+            return None
         self._note(*notes)
-        if scheduler:
-            self._page.put("scheduler", scheduler)
+        return scheduler

@@ -130,7 +130,7 @@ class StudySampler(Sampler["Trial"]):
 
         kind = SAMPLERS["random"] if random_only else self._kind
         assert kind.make is not None
-        return kind.make(samplers, seed, self.search.trials, len(self.cell.dimensions()))
+        return kind.make(samplers, seed, self.search.nominal_trials, len(self.cell.dimensions()))
 
     def _current_study(self) -> "Study":
         """Return the study, after building it again if it has been dropped or has grown too large."""

@@ -1,0 +1,43 @@
+"""Words why a sweep's open-ended searches have stopped, and what more compute would probably buy."""
+
+from orchestrator.analysis.answer import deciding_stop
+from orchestrator.core.formatting import format_count
+from orchestrator.core.records import SearchStop
+from orchestrator.outcomes.sweep_outcome import SweepOutcome
+from orchestrator.spec.methods import SEARCH_RUNS
+
+
+def sentences(outcome: SweepOutcome) -> list[str]:
+    """Return why the searches stopped and which key takes them further, or nothing if none stopped by itself."""
+    stop = deciding_stop(outcome)
+    if stop is None:
+        return []
+    alike = [other for other in outcome.search_stops if other["reason"] == stop["reason"]]
+    subject = _subject(len(alike), len(outcome.search_stops))
+    gain = _gain(stop, outcome.metrics[0], is_one_of_several=len(alike) > 1)
+    if stop["reason"] == "compute":
+        cap = f"the cap of {SEARCH_RUNS} whole runs" if stop["spent_runs"] >= SEARCH_RUNS else "the cap on trials"
+        tried = outcome.most_configurations_in_a_cell
+        return [f"{subject} stopped at {cap}, and {gain}. A `search.trials` above {tried:,} goes on."]
+    spent = f"{sum(other['spent_runs'] for other in alike):,.1f} whole runs"
+    bound = "the tolerance" if outcome.spec.get("search", {}).get("tolerance") else "the noise"
+    reason = f"{subject} stopped after the compute of {spent}, since {gain}, within {bound} of {stop['tolerance']:.2g}."
+    if not stop["expected_gain"]:  # so no tolerance is smaller
+        return [f"{reason} A `search.trials` above {outcome.most_configurations_in_a_cell:,} goes on."]
+    return [f"{reason} A `search.tolerance` under that gain goes on."]
+
+
+def _subject(count: int, stopped_count: int) -> str:
+    """Return the words for `count` of the searches that have stopped."""
+    if stopped_count == 1:
+        return "The search"
+    cells = format_count(stopped_count, "cell")
+    return f"The searches of {cells}" if count == stopped_count else f"In {count:,} of {cells} the search"
+
+
+def _gain(stop: SearchStop, metric: str, is_one_of_several: bool) -> str:
+    """Return a clause on what a far longer search would buy. Among several cells, `stop` is that with the most."""
+    if stop["expected_gain"] is None:
+        return "the trials do not tell what more would gain"
+    amount = f"{stop['expected_gain']:.2g}"
+    return f"more would probably improve {metric} by {'at most' if is_one_of_several else 'about'} {amount}"
