@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 from orchestrator.api.plan_object import Plan
 from orchestrator.api.results_object import Results
 from orchestrator.api.running import run_to_end
+from orchestrator.chains import proxy_ladder
 from orchestrator.chains.chain import Chain
+from orchestrator.chains.stage import Stage
 from orchestrator.commands import lookup
 from orchestrator.planning.plan import SweepPlan
 from orchestrator.spec.merging import Overrides, Source
@@ -28,7 +30,7 @@ def plan(spec: Source, overrides: Overrides = ()) -> Plan:
         SpecError: The spec is invalid. The one error lists every mistake.
     """
     chain = Chain(spec, overrides)
-    last_spec = chain.spec  # read first, since it validates all stages and reports their mistakes together
+    _ = chain.spec  # read first, since it validates all stages and reports their mistakes together
     chain.require_own_sweeps()
     for stage in chain.stages:  # each stage is one sweep, and the last is the spec's own
         settings = stage.spec.settings
@@ -41,8 +43,18 @@ def plan(spec: Source, overrides: Overrides = ()) -> Plan:
     for stage in chain.stages[:-1]:
         # Later sweeps take values from the winner, so a sweep that ended without one does not count as finished.
         is_finished = bool(stage.results.best) and not stage.unfinished and not stage.results.stale
-        needed_plans.append(SweepPlan(stage.spec, finished=is_finished))
-    return Plan(SweepPlan(last_spec, needed_plans))
+        needed_plans.append(_plan_of(stage, finished=is_finished))
+    return Plan(_plan_of(chain.stages[-1], needed_plans))
+
+
+def _plan_of(stage: Stage, needs: Sequence[SweepPlan] = (), finished: bool = False) -> SweepPlan:
+    """Return the plan of one sweep of a chain, with those of its proxy's rungs if they have run or would."""
+    proxy_ladder.hand_results_up(stage)
+    planned = SweepPlan(stage.spec, needs, finished)
+    has_begun = any(rung_stage.results.records for _, rung_stage in stage.rungs)
+    if stage.rungs and (has_begun or proxy_ladder.needs_its_rungs(stage, reruns_stale=True)):
+        planned.rungs = [(rung, SweepPlan(rung_stage.spec)) for rung, rung_stage in stage.rungs]
+    return planned
 
 
 def run(

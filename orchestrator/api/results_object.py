@@ -77,6 +77,11 @@ class Results(JsonDocument):
         return documents.trial_rows(self.outcome)
 
     @cached_property
+    def proxies(self) -> list[documents.ProxyRow]:
+        """One dict for each trial on a cheaper version, with its rung. It is empty without `proxy`."""
+        return documents.proxy_rows(self.outcome)
+
+    @cached_property
     def groups(self) -> list[documents.GroupRow]:
         """One dict for each configuration with its mean over the seeds, the best first. It is empty without seeds."""
         return documents.group_rows(self.outcome)

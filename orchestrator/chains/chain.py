@@ -5,6 +5,7 @@ from pathlib import Path
 from orchestrator.chains.stage import Stage
 from orchestrator.core.errors import Problem, SpecError
 from orchestrator.core.values import canonical_json, is_within
+from orchestrator.outcomes.proxy_sweeps import running_rung
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.spec import loading, reading
 from orchestrator.spec.axes import Setting
@@ -57,7 +58,7 @@ class Chain:
                 invalid.add(stage)
                 continue
             try:
-                _ = stage.spec
+                _ = stage.spec, stage.rungs
             except SpecError as error:
                 problems += error.problems
                 invalid.add(stage)
@@ -88,10 +89,16 @@ class Chain:
         self.stores()
 
     def running(self) -> tuple[Stage, SweepStore] | None:
-        """Return the last stage that a driver is running now, with its store, or None if none is running."""
+        """Return the last stage that a driver is running now, with its store, or None if none is running.
+
+        While a rung of the stage's `proxy` runs, the store is that rung's.
+        """
         for stage, store in reversed(self.stores().items()):
-            if store.ledger.exists() and store.holder():
-                return stage, store
+            if not store.ledger.exists():
+                continue
+            running_store = store if store.holder() else running_rung(store)
+            if running_store:
+                return stage, running_store
         return None
 
     def _add(self, document: Document, ancestors: tuple[Path, ...], override_prefix: str) -> Stage:

@@ -6,15 +6,17 @@ that is loaded with such answers is provisional. It can be checked and planned, 
 
 import dataclasses
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator.chains.progress import why_unfinished
 from orchestrator.core.errors import Problem, SpecError
+from orchestrator.core.proxy import Rung
 from orchestrator.outcomes import spec_owner, sweep_outcome
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.spec import loading
 from orchestrator.spec.document import Document
 from orchestrator.spec.inputs import Finder
+from orchestrator.spec.proxy_rungs import plan_rungs
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.sweep import Spec
 from orchestrator.store.sweeps import SweepStore
@@ -24,6 +26,13 @@ if TYPE_CHECKING:
 
 STAND_IN_VARIANTS = 4  # a spec is checked against this many possible winners of an unfinished sweep
 MAX_CELLS_TO_CHECK_AGAIN = 200  # a larger spec is checked against only one
+
+
+class RungStage(NamedTuple):
+    """One rung of a stage's `proxy`, with the stage in which it is searched."""
+
+    rung: Rung
+    stage: "Stage"
 
 
 class Stage:
@@ -84,6 +93,17 @@ class Stage:
         return spec
 
     @cached_property
+    def rungs(self) -> list[RungStage]:
+        """The rungs of the spec's `proxy`, from the cheapest up. Raises SpecError if one is invalid."""
+        rungs = []
+        for planned in plan_rungs(self.spec):
+            stage = Stage(planned.document, {}, self._leaders, self._override_prefix)
+            stage._finder = self.spec.builder.finder.continued()
+            stage.spec.provisional = self.spec.provisional
+            rungs.append(RungStage(rung=planned.rung, stage=stage))
+        return rungs
+
+    @cached_property
     def results(self) -> SweepOutcome:
         """The stored trials that lie inside the spec, as they were when this was first read.
 
@@ -139,6 +159,7 @@ class Stage:
         vars(self).pop("results", None)
         if spec and self.needs:
             vars(self).pop("spec", None)
+            vars(self).pop("rungs", None)
 
     def _load(self, upstream: dict[str, "Answers"]) -> Spec:
         """Return the spec as loaded with the answers in `upstream`, which has each needed sweep by its name.

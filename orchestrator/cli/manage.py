@@ -43,12 +43,16 @@ def stop(
 def reset(spec: Sweep, overrides: Overrides = None) -> None:
     """Set a sweep's trials aside under a dated name. Nothing is deleted."""
     from orchestrator.commands import lookup
+    from orchestrator.outcomes.proxy_sweeps import rung_stores
     from orchestrator.store.journal import Journal
 
     store = lookup.find_tracked(spec, overrides or ()).store
-    with contextlib.closing(Journal(store)) as journal:
-        journal.finish()  # the open journal keeps any driver away, and this compacts the ledger before it moves
-        archive = store.archive()
+    sweeps = [store, *(rung_store for rung_store in rung_stores(store) if rung_store.ledger.exists())]
+    with contextlib.ExitStack() as stack:
+        for sweep in sweeps:
+            # The open journal keeps any driver away, and finishing it compacts the ledger before it moves.
+            stack.enter_context(contextlib.closing(Journal(sweep))).finish()
+        archive, *_ = [sweep.archive() for sweep in sweeps]
     print(f"The trials of {store.name} are now in {archive.address}")
     note(f"The next run starts afresh. To see them: sweep results {path_argument(archive.address)}")
 

@@ -8,6 +8,7 @@ from orchestrator.core.formatting import format_bytes, format_count, format_para
 from orchestrator.core.history import History
 from orchestrator.outcomes.archives import archive_names, is_dated_name
 from orchestrator.outcomes.needed_weights import NeededWeights
+from orchestrator.outcomes.proxy_sweeps import rung_stores, running_rung
 from orchestrator.outcomes.surplus_weights import SurplusWeights, TrialSurplus
 from orchestrator.outcomes.sweep_outcome import SweepOutcome, latest_winner
 from orchestrator.reporting.surplus_text import describe_surplus
@@ -45,7 +46,7 @@ class _Deletion:
         self._refuse_if_running()
 
     def _refuse_if_running(self) -> None:
-        if self.store.holder():
+        if self.store.holder() or running_rung(self.store):
             raise SpecError(f"{self.store.name} is running. Pause it first, with `sweep stop`.")
 
     def _remark_on_unreadable(self, sweeps: list[str]) -> None:
@@ -56,7 +57,7 @@ class _Deletion:
 
 
 class WholeSweep(_Deletion):
-    """The deletion of a sweep, with the archives of its replaced stale trials, and with its runs in the trackers."""
+    """The deletion of a sweep, with its proxy's rungs, its replaced stale trials, and its runs in the trackers."""
 
     def __init__(self, store: SweepStore, tracking: Tracking, store_only: bool) -> None:
         super().__init__(store, tracking, store_only)
@@ -65,6 +66,7 @@ class WholeSweep(_Deletion):
         own_archives = archive_names(store.name, self.history)
         self._archives = [other for other in dated_sweeps if other.name in own_archives]
         self._refuse_if_needed()
+        self._rungs = [WholeSweep(rung_store, tracking, store_only) for rung_store in rung_stores(store)]
         staying = [other.name for other in dated_sweeps if other.name not in own_archives]
         if staying:
             self.remarks.append(f"What it set aside stays, as sweeps of their own: {', '.join(staying)}")
@@ -92,12 +94,17 @@ class WholeSweep(_Deletion):
             f"{archive.address}: its replaced stale trials, {format_bytes(archive.size())}"
             for archive in self._archives
         ]
-        return [sweep_item, *archive_items, *self._tracker_items("its runs")]
+        rung_items = [
+            f"{rung.store.address}: {format_count(len(rung.history.trials), 'trial')} of its proxy"
+            for rung in self._rungs
+        ]
+        return [sweep_item, *rung_items, *archive_items, *self._tracker_items("its runs")]
 
     def carry_out(self) -> str:
         """Delete the sweep, from the trackers first, and return a summary."""
         store = self.store
-        size = store.size([store.name, *(archive.name for archive in self._archives)])
+        parts = [store, *self._archives, *(rung.store for rung in self._rungs)]
+        size = store.size([part.name for part in parts])
         self._refuse_if_running()
         claim = Claim(store.files, store.claims)
         try:
@@ -106,6 +113,8 @@ class WholeSweep(_Deletion):
                 raise SpecError(f"{store.name} has run meanwhile. Nothing was deleted.")
             if history.runs:
                 self._erase_from_trackers(history)
+            for rung in self._rungs:
+                rung.carry_out()
             for archive in self._archives:  # first, since only the sweep's ledger says that they are its own
                 removal.delete_contents(archive)
                 removal.delete_folder(archive)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from orchestrator.chains.chain import Chain
 from orchestrator.core.errors import SpecError, StoreDamaged
 from orchestrator.outcomes import spec_owner, sweep_outcome
+from orchestrator.outcomes.proxy_sweeps import running_rung
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.spec import loading
 from orchestrator.spec.document import Document
@@ -113,10 +114,10 @@ def find_remains(source: Source, overrides: Overrides = ()) -> TrackedSweep:
 def find_running_stage(source: Source, overrides: Overrides = ()) -> SweepStore | None:
     """Return the store of the sweep that is running now, among a spec's own and those that it needs (its chain).
 
-    Return None if none of them is running, or if `source` is a folder, which names no chain.
+    That may be a rung of a proxy. Return None if none of them is running. A folder names no chain, but only its rungs.
     """
     if is_address(source):
-        return None
+        return running_rung(find_store(source))
     running = Chain(source, overrides).running()
     return running[1] if running else None
 

@@ -9,6 +9,7 @@ from orchestrator.commands import lookup
 from orchestrator.core.errors import SpecError
 from orchestrator.core.records import StateChange
 from orchestrator.core.trial_record import ENDED
+from orchestrator.outcomes.proxy_sweeps import running_rung
 from orchestrator.spec import edits
 from orchestrator.spec.merging import Overrides, Source, read_document
 from orchestrator.store.journal import Journal
@@ -28,7 +29,7 @@ def update(source: Source, overrides: Overrides = ()) -> dict[str, Any]:
         document = read_document({}, overrides)
         if document.problems or not document.overrides:
             raise SpecError(document.problems or "With a sweep's folder, give the keys to change, as KEY=VALUE.")
-        return _send_edit(store, edits.of_overrides(document.overrides))
+        return _send_edit(running_rung(store) or store, edits.of_overrides(document.overrides))
 
     chain = Chain(source, overrides)
     last_stage = chain.stages[-1]

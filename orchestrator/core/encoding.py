@@ -50,7 +50,7 @@ _KIND_OF = {record_class: kind for kind, record_class in KINDS.items()} | {recor
 # An Abandoned record is stored as a "state" line with only these fields.
 _ABANDONED_FIELDS = ("id", "state", "reason", "time", "seconds")
 _LEFT_OUT_IF_EMPTY: dict[type, tuple[str, ...]] = {
-    records.Run: ("warnings", "owner", "earlier_ids", "comparison", "evaluations", "steering"),
+    records.Run: ("warnings", "owner", "earlier_ids", "comparison", "evaluations", "steering", "rungs"),
     records.RunEnd: ("limit", "stops"),
     records.Start: ("revision", "origin"),
     records.Report: ("unsaved",),

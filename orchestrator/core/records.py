@@ -11,6 +11,7 @@ starts from, as a branch or under PBT. Format 1 is the store's older format.
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
 
+from orchestrator.core.proxy import Rung
 from orchestrator.core.reads import Ranges, Read
 from orchestrator.core.series import SeriesChoice
 
@@ -84,6 +85,7 @@ class Run:
     comparison: dict[str, Any] = field(default_factory=dict)  # its folds, blocks and the like. See `Replicates.stored`
     evaluations: dict[str, int] = field(default_factory=dict)  # how many of the best trials get each, by its name
     steering: Steering | None = None  # None for a grid, and under the defaults of earlier releases
+    rungs: list[Rung] = field(default_factory=list)  # of its `proxy`, from the cheapest up
     # An ordered set of ids: the members, and then the trials that the run added.
     trials: dict[str, None] = field(init=False, default_factory=dict)
     end: RunEnd | None = field(init=False, default=None)

@@ -5,6 +5,7 @@ each sweep is one stage of it. The spec that the user asked to run is the last s
 """
 
 import logging
+import time
 from collections.abc import Callable
 
 from orchestrator.analysis.sweep_analysis import Analysis
@@ -18,6 +19,7 @@ from orchestrator.driver.handover import Handover
 from orchestrator.driver.logs import DebugLog
 from orchestrator.driver.notifying import notify_of_end
 from orchestrator.driver.progress import Progress
+from orchestrator.driver.proxy_rungs import run_rungs
 from orchestrator.driver.run import Connect, Outcome
 from orchestrator.driver.run import run as run_sweep
 from orchestrator.driver.stale_trials import OnStale
@@ -60,12 +62,17 @@ def run(
         if borrowed:
             log.info(f"{stage.name} takes {borrowed}")
         stage.spec.secrets.update(secrets)  # a warm worker may still hold an earlier sweep's
+        began = time.monotonic()
+
+        def run_one(sweep: Stage) -> Outcome:
+            return run_sweep(sweep, connector(sweep.spec), sampler_maker, debug, progress, on_stale, handover, began)
+
         try:
-            outcome = run_sweep(stage, connector(stage.spec), sampler_maker, debug, progress, on_stale, handover)
+            outcome = run_rungs(stage, run_one, handover, on_stale) or run_one(stage)
             retrained: set[str] = set()
             while on_stale is OnStale.RERUN and _lacking_weights_to_decide(outcome) - retrained:
                 retrained |= _lacking_weights_to_decide(outcome)
-                outcome = run_sweep(stage, connector(stage.spec), sampler_maker, debug, progress, on_stale, handover)
+                outcome = run_one(stage)
         except Exception as error:
             _notify_of_error(chain, stage, error)
             raise
@@ -98,7 +105,8 @@ def secrets_of(chain: Chain) -> dict[str, str]:
 
 def _check_stages(chain: Chain) -> None:
     """Raise SpecError for a mistake in any stage now, so that it does not wait until the earlier sweeps have run."""
-    blockers = [problem for stage in chain.stages for problem in stage.spec.blockers]
+    sweeps = [*chain.stages, *(rung_stage for stage in chain.stages for _, rung_stage in stage.rungs)]
+    blockers = list(dict.fromkeys(problem for sweep in sweeps for problem in sweep.spec.blockers))
     if blockers:
         raise SpecError(blockers)
     chain.require_own_sweeps()

@@ -75,6 +75,7 @@ class RunRecorder:
             run.spec == self._merged_spec
             and _with_defaults(run.objective) == _with_defaults(self._objectives)
             and run.seeds == self._seeds
+            and run.rungs == list(self._spec.ladder.rungs)
             and run.total == self._spec.total
             and set(run.trials) == set(self._member_ids)
             and bool(run.warnings) == bool(self._warnings)
@@ -106,6 +107,7 @@ class RunRecorder:
             comparison=self._spec.replicates.stored(),
             evaluations=self._spec.evaluations,
             steering=self._spec.steering,
+            rungs=list(self._spec.ladder.rungs),
         )
         log.debug("Running on %s with %s.", run.host, run.versions)
         self._journal.emit(run)

@@ -75,13 +75,14 @@ def run(
     progress: Progress,
     on_stale: OnStale,
     handover: Handover,
+    began: float,
 ) -> Outcome:
     """Claim a sweep's store, run the trials that it lacks, and record the run's end.
 
     `connect` gives the cluster, and is called only if there is work. An update may replace `stage.spec` meanwhile.
+    `began` is the monotonic time from which `limits.time` counts.
     """
     spec = stage.spec
-    began = time.monotonic()
     make_sampler = sampler_maker(spec)
     earlier = _check_and_warn(spec)
     spec.builder.finder.digests.remember()

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from orchestrator.chains.proxy_ladder import hand_results_up
 from orchestrator.chains.stage import Stage
 from orchestrator.core.errors import SpecError, StoreError, SweepError
 from orchestrator.core.formatting import format_count
@@ -82,10 +83,13 @@ class Updates:
         content = self._requests.content(name)
         if content is None:
             return None
+        if running_spec.ladder.own_rung:
+            raise SpecError("The sweep is still on its proxy. Wait for the full size, or stop it and run it again.")
         stage = self._stage.edited(edits.applied(self._stage.document, content))
         spec = stage.spec
         if spec.blockers:
             raise SpecError(spec.blockers)
+        hand_results_up(stage)
         spec.secrets.update(running_spec.secrets)
         earlier = EarlierSweeps(spec)
         spec.warnings += earlier.warnings

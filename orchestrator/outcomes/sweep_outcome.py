@@ -8,11 +8,12 @@ recipe, has changed so that a new run may give another result.
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.evaluation import TEST
 from orchestrator.core.history import History
+from orchestrator.core.proxy import Rung, rung_sweep_name
 from orchestrator.core.records import Evaluation, SearchStop
 from orchestrator.core.replicates import Replicates
 from orchestrator.core.scoring.curve import have_identical_curves
@@ -48,6 +49,14 @@ class TrainingStage(TypedDict):
     trial: str  # the id of the trial that trained these steps
     params: dict[str, Any]
     config: dict[str, Any] | None  # in an older ledger, this is None for every stage after the first
+
+
+class ProxyOutcome(NamedTuple):
+    """The trials of one rung of a sweep's `proxy`."""
+
+    number: int  # from 1, for the cheapest
+    rung: Rung
+    results: "SweepOutcome"
 
 
 @dataclass(repr=False, kw_only=True)
@@ -212,6 +221,18 @@ class SweepOutcome:
             block.stale = {record.id: self.stale[record.id] for record in block.records if record.id in self.stale}
             block.ranking = ranking
             outcomes.append(block)
+        return outcomes
+
+    @cached_property
+    def proxies(self) -> list[ProxyOutcome]:
+        """The outcome of each rung that the latest run had and that has begun, the cheapest first."""
+        rungs = self.history.runs[-1].rungs if self.history.runs else []
+        outcomes = []
+        for number, rung in enumerate(rungs, start=1):
+            store = SweepStore(self.store.location, rung_sweep_name(self.name, rung), files=self.store.files)
+            history = store.history()
+            if history.runs:
+                outcomes.append(ProxyOutcome(number=number, rung=rung, results=from_history(store, history)))
         return outcomes
 
     def why_stale(self, record: TrialRecord) -> list[str]:

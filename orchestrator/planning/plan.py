@@ -11,6 +11,7 @@ from typing import Any
 
 from orchestrator.core.formatting import format_count, format_duration
 from orchestrator.core.history import History
+from orchestrator.core.proxy import Rung
 from orchestrator.core.usage import Usage
 from orchestrator.core.values import flatten, is_within, nest
 from orchestrator.outcomes import staleness
@@ -48,6 +49,7 @@ class SweepPlan:
 
     Attributes:
         needs: The plans of the sweeps that run first, in their order.
+        rungs: Each rung of the spec's `proxy` that a run would use, with the plan of its sweep.
         finished: For the plan of such a needed sweep, whether it has its results already.
         stale: The reasons why each stale trial is so, by its id.
         reruns: The stored trials that a run would repeat: the stale ones, and those that were judged against them.
@@ -58,6 +60,7 @@ class SweepPlan:
         settings = spec.settings
         self.spec = spec
         self.needs = list(needs)
+        self.rungs: list[tuple[Rung, SweepPlan]] = []
         self.finished = finished
         self.store = SweepStore(settings.store_location, settings.name)
         self.history = History() if spec.provisional else self.store.history()
@@ -322,6 +325,11 @@ class SweepPlan:
         if self.needs:
             document["needs"] = [needed._to_json_as_need() for needed in self.needs]
             document["unknown"] = self.unknown
+        if self.rungs:
+            document["proxies"] = [
+                {"rung": number, "proxy": rung["values"], "cost": rung["cost"], "total": plan.total, "done": plan.done}
+                for number, (rung, plan) in enumerate(self.rungs, start=1)
+            ]
         document["trials"] = self.trials
         return document
 

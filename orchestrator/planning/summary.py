@@ -25,6 +25,7 @@ def plan_summary(plan: SweepPlan) -> str:
     sections = [
         _chain_table(plan),
         "\n".join(_overview_lines(plan)),
+        _proxy_table(plan),
         _stale_table(plan),
         _unknown_keys_table(plan),
         _borrowed_values_table(plan),
@@ -95,6 +96,18 @@ def _state_in_chain(plan: SweepPlan) -> str:
     if plan.finished:
         return "finished"
     return "waits for results" if plan.spec.provisional else "ready"
+
+
+def _proxy_table(plan: SweepPlan) -> str:
+    """Return a table of the proxy's rungs, or nothing if there are none to run."""
+    if not plan.rungs:
+        return ""
+    rows = [
+        [format_params(rung["values"]), f"{rung['cost']:.2g}", f"{rung_plan.total:,}", f"{rung_plan.done:,}"]
+        for rung, rung_plan in plan.rungs
+    ]
+    table = format_table(["first on the proxy", "full runs each", "trials", "done"], rows)
+    return f"{table}\nThe proxy then chooses the full-size trials. Where it predicts well, two in each cell are enough."
 
 
 def _stale_table(plan: SweepPlan) -> str:

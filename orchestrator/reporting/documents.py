@@ -62,6 +62,21 @@ class TrialRow(TypedDict):
     changes: NotRequired[list[ValueChange]]
 
 
+class ProxyRow(TypedDict):
+    """One entry of `proxies`, which is a trial on a cheaper version. Its score does not compare with full-size ones."""
+
+    id: str
+    rung: int  # from 1, for the cheapest
+    proxy: dict[str, Any]  # the keys that make it cheaper
+    state: State
+    params: dict[str, Any]
+    score: Score | None
+    step: int | None
+    metrics: Metrics
+    error: str | None
+    seconds: float
+
+
 class GroupRow(TypedDict):
     """One entry of `groups`, which stands for the replicates of one configuration."""
 
@@ -75,7 +90,7 @@ class GroupRow(TypedDict):
 
 
 class ComputeTotals(TypedDict):
-    """The compute that the ranked trials have used.
+    """The compute that the ranked trials and those of the proxy have used.
 
     A step that one trial took over from another counts once, and a CPU worker counts as a device.
     """
@@ -106,6 +121,8 @@ def results_document(outcome: SweepOutcome) -> dict[str, object]:
         "disk": disk_totals(outcome),
         "trials": trial_rows(outcome),
     }
+    if outcome.spec.get("proxy") or outcome.proxies:
+        document["proxies"] = proxy_rows(outcome)
     if outcome.replicates:
         document["groups"] = json_safe(group_rows(outcome))
     if len(outcome.objectives) > 1:
@@ -168,6 +185,26 @@ def trial_row(outcome: SweepOutcome, scored: ScoredTrial) -> TrialRow:
     return cast(TrialRow, json_safe(row))
 
 
+def proxy_rows(outcome: SweepOutcome) -> list[ProxyRow]:
+    """Return a row for each trial of the proxy: the cheapest rung first, and within a rung the best first."""
+    return [
+        ProxyRow(
+            id=row["id"],
+            rung=number,
+            proxy=rung["values"],
+            state=row["state"],
+            params=row["params"],
+            score=row["score"],
+            step=row["step"],
+            metrics=row["metrics"],
+            error=row["error"],
+            seconds=row["seconds"],
+        )
+        for number, rung, results in outcome.proxies
+        for row in trial_rows(results)
+    ]
+
+
 def _last_kept_weights(trial: TrialRecord) -> str | None:
     """Return the name of the latest checkpoint that goes with a report and is still stored."""
     for report in reversed(trial.reports):
@@ -207,9 +244,10 @@ def _score_intervals(outcome: SweepOutcome, samples: list[Losses]) -> list[float
 
 
 def compute_totals(outcome: SweepOutcome) -> ComputeTotals:
-    """Add up the steps, the device hours and the cost of the ranked trials."""
-    records = outcome.records
-    prices = [_price(outcome, record) for record in records]
+    """Add up the steps, the device hours and the cost of the ranked trials and of the proxy's."""
+    sweeps = [outcome, *(proxy.results for proxy in outcome.proxies)]
+    records = [record for sweep in sweeps for record in sweep.records]
+    prices = [_price(sweep, record) for sweep in sweeps for record in sweep.records]
     usage = Usage.total(record.usage(price) for record, price in zip(records, prices, strict=True))
     has_price = any(price is not None for price in prices)
     return ComputeTotals(

@@ -198,6 +198,9 @@ def _time_sentences(outcome: SweepOutcome) -> Iterator[str]:
         by_device = [f"{format_duration(seconds)} on {device}" for device, seconds in used.worker_seconds.items()]
         in_trials += f" (worker time: {', '.join(by_device)})"
     yield f"Compute: {in_trials}, over {format_duration(used.wall_seconds)} of wall time."
+    proxy_seconds = sum(record.seconds for proxy in outcome.proxies for record in proxy.results.records)
+    if proxy_seconds:
+        yield f"The proxy's trials took {format_duration(proxy_seconds)} more."
     evaluation_seconds = sum(record.evaluation_seconds for record in outcome.records)
     if evaluation_seconds:
         yield f"Evaluations took {format_duration(evaluation_seconds)} more."

@@ -8,7 +8,7 @@ from orchestrator.analysis.sweep_analysis import Analysis
 from orchestrator.core.formatting import Table
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.outcomes.warnings import ranking_warnings
-from orchestrator.reporting import findings, headline, tables
+from orchestrator.reporting import findings, headline, proxy_text, tables
 
 NOTEBOOK_ROWS = 10
 
@@ -48,6 +48,7 @@ def answer(analysis: Analysis, effects: Sequence[SizeEffects]) -> str:
         paragraphs += _headline(headline.headline(block), css_class="block" if block.block_values else "headline")
         verdicts = (*findings.verdicts(block), *findings.size_verdicts(block_effects))
         paragraphs += [tag("p", verdict) for verdict in verdicts]
+    paragraphs += [tag("p", sentence) for sentence in proxy_text.rung_sentences(analysis.outcome)]
     for warning in ranking_warnings(analysis.outcome):
         paragraphs.append(tag("p", f"Warning: {warning}", css_class="warning"))
     for advice in findings.advice(analysis):

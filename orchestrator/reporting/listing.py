@@ -7,6 +7,7 @@ from typing import TypedDict, cast
 from orchestrator.core.errors import SpecError, StoreDamaged
 from orchestrator.core.formatting import format_bytes, format_table, format_usage
 from orchestrator.core.history import History
+from orchestrator.core.proxy import full_size_name
 from orchestrator.core.trial_record import UNFINISHED
 from orchestrator.core.values import format_value, json_safe
 from orchestrator.outcomes import sweep_outcome
@@ -44,13 +45,28 @@ def sweeps(location: str) -> list[SweepRow]:
     """Return a row for each sweep that has run in a store, the most recently active first.
 
     The archives of a sweep's replaced stale trials have no rows. They are named in that sweep's, and count in its disk.
+    The rungs of a sweep's proxy have none either, and count in its disk and its state.
     """
     with ThreadPoolExecutor(READER_THREADS) as pool:
         rows = {row["name"]: row for row in pool.map(_read_row, sweeps_in(location)) if row}
     for row in list(rows.values()):
         row["archives"] = [name for name in row["archives"] if name in rows]
         row["disk"]["bytes"] += sum(rows.pop(name)["disk"]["bytes"] for name in row["archives"])
+    for name in list(rows):
+        owner = rows.get(full_size_name(name) or "")
+        if owner:
+            _add_rung(owner, rows.pop(name))
     return sorted(rows.values(), key=lambda row: (-(row["updated"] or 0), row["name"]))
+
+
+def _add_rung(row: SweepRow, rung: SweepRow) -> None:
+    """Count a rung's row in that of its full-size sweep, which is running or stopped for as long as the rung is."""
+    row["disk"]["bytes"] += rung["disk"]["bytes"]
+    is_more_recent = (rung["updated"] or 0) > (row["updated"] or 0)
+    if is_more_recent:
+        row["updated"] = rung["updated"]
+    if rung["state"] == "running" or (is_more_recent and rung["state"] != "finished"):
+        row["state"] = rung["state"]
 
 
 def _read_row(store: SweepStore) -> SweepRow | None:

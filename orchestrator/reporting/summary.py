@@ -10,7 +10,7 @@ from orchestrator.core.scoring.standing import ScoredTrial
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.outcomes.warnings import ranking_warnings
 from orchestrator.recipes.recipe import Recipe
-from orchestrator.reporting import documents, findings, fit_text, headline, surplus_text, tables
+from orchestrator.reporting import documents, findings, fit_text, headline, proxy_text, surplus_text, tables
 
 DEFAULT_ROWS = 20
 
@@ -27,6 +27,7 @@ def full(outcome: SweepOutcome, rows: int = DEFAULT_ROWS) -> str:
         paragraphs += map(_titled_table, tables.of_block(block, effects, rows))
         paragraphs.append(_lines(findings.size_verdicts(effects)))
     paragraphs += map(_titled_table, tables.of_whole_sweep(analysis, rows))
+    paragraphs.append(_lines(proxy_text.rung_sentences(outcome)))
     if outcome.records:
         paragraphs.append(printable(findings.compute_summary(outcome)))
     paragraphs.append(printable(surplus_text.sentence(outcome)))

@@ -57,20 +57,22 @@ class CellStops:
     def _review_cell(self, cell: CellState) -> None:
         """Take the cell's outlook, and allow it as many configurations as it has whole runs left.
 
-        The points of `search.start` are drawn first, and are allowed whatever the outlook is.
+        The points of `search.start` are drawn first, and are allowed whatever the outlook is. Under a proxy, the
+        guide says how many full runs are worth starting at once.
         """
+        guide = cell.scope.active_guide
         standing_stop = self._standing_stop(cell)
         if standing_stop:
             cell.outlook = stopping.outlook_at(standing_stop)
         elif cell.trials:
-            cell.outlook = cell.scope.scheduler.outlook(cell.planned.cell)
+            cell.outlook = (guide or cell.scope.scheduler).outlook(cell.planned.cell)
         if standing_stop or stopping.reason_to_stop(cell.outlook, self._spec.settings.search.tolerance):
             untried_starts = cell.planned.count_untried_starts(trial.spec for trial in cell.trials)
             cell.is_stopped = not untried_starts
             self._layout.allow(cell, untried_starts)
         else:
             cell.is_stopped = False
-            self._layout.allow(cell, math.ceil(SEARCH_RUNS - cell.outlook.spent_runs))
+            self._layout.allow(cell, guide.room() if guide else math.ceil(SEARCH_RUNS - cell.outlook.spent_runs))
 
     def _standing_stop(self, cell: CellState) -> SearchStop | None:
         return stopping.standing_stop(self._spec, self._history, cell.planned.cell, cell.records)

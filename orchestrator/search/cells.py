@@ -11,6 +11,7 @@ from orchestrator.core.scoring.standing import UNMEASURED, ScoredTrial, has_fini
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.search.candidate import Candidate
 from orchestrator.search.outlook import Outlook
+from orchestrator.search.proxy.interface import Guide
 from orchestrator.search.samplers.interface import Sampler
 from orchestrator.search.schedulers.base import Scheduler
 from orchestrator.spec.sweep import PlannedCell
@@ -112,6 +113,12 @@ class Scope:
     cells: list[CellState] = field(default_factory=list)
     open: deque[CellState] = field(default_factory=deque)  # the cells that may have more to start, in turn
     turns: int = 0  # how often it has started a configuration or continued a paused trial
+    guide: Guide | None = None  # under `proxy`, where a scope is one cell
+
+    @property
+    def active_guide(self) -> Guide | None:
+        """The guide, for as long as it chooses the trials in the scheduler's place."""
+        return self.guide if self.guide and self.guide.steers else None
 
     @property
     def is_stopped(self) -> bool:

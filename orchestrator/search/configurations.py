@@ -1,6 +1,5 @@
 """Draws a cell's next configuration, and builds the trial for a point."""
 
-import itertools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -46,7 +45,7 @@ class ConfigurationFactory:
         """Return the first trial of a configuration that is new to the sweep, or None if the cell has no more.
 
         The spec's start points are tried first, then those that the scheduler or a warm start proposes, and then the
-        sampler's own.
+        sampler's own. The points of a proxy's guide take the place of the first two.
 
         Raises:
             NoPointYet: The sampler wants another result first.
@@ -63,8 +62,11 @@ class ConfigurationFactory:
             last_built = self.build(planned.cell, point, place=cell.count)
             return last_built is not None and self._is_new(last_built)
 
-        proposed = self._proposed_points(cell, sampler, scheduler_points)
-        for point in itertools.chain(planned.starts, proposed):
+        if cell.scope.active_guide:
+            preferred = scheduler_points
+        else:
+            preferred = [*planned.starts, *self._proposed_points(cell, sampler, scheduler_points)]
+        for point in preferred:
             if sampler.offer(point, accept):
                 return last_built
         if sampler.ask(accept):

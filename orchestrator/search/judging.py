@@ -43,7 +43,7 @@ class ReportJudge:
             rivals.note_report(trial, report)
             if not rivals.are_ahead_of(trial):
                 return Action.CONTINUE
-        if self._is_spared(trial, report):
+        if self._is_spared(trial, report) or self._layout.cells[trial.spec.cell].scope.active_guide:
             return Action.CONTINUE
         return scheduler.judge(trial, report)
 

@@ -75,7 +75,19 @@ class Layout:
             cell.scope.open.append(cell)
         for scope in self.scopes:
             scope.scheduler.join(budget, 1 / len(self.scopes), warm_start)
+        if spec.ladder.guides_search:
+            self._add_guides(history, budget)
         self.pauses = any(scope.scheduler.pauses for scope in self.scopes)
+
+    def _add_guides(self, history: History, budget: Budget) -> None:
+        """Have each searched cell follow what the rungs of the proxy have found."""
+        from orchestrator.search.proxy.guide import FullSizeGuide, RungGuide  # these need NumPy and SciPy
+
+        for cell in self.cells.values():
+            if cell.sampler and self._spec.ladder.own_rung:
+                cell.scope.guide = RungGuide(self._spec, cell.planned, cell.trials, budget)
+            elif cell.sampler:
+                cell.scope.guide = FullSizeGuide(self._spec, cell.planned, cell.trials, history)
 
     def _add_cell(self, planned: PlannedCell, scope: Scope, make_sampler: MakeSampler) -> None:
         settings = self._spec.settings
@@ -173,7 +185,7 @@ class Layout:
 
 def _competing_cells(spec: Spec) -> list[list[PlannedCell]]:
     """Return the cells of each scope. Every cell that is compared with a baseline needs a winner of its own."""
-    if spec.settings.baseline or spec.settings.scheduler.by_cell(spec.searched):
+    if spec.settings.baseline or spec.ladder.guides_search or spec.settings.scheduler.by_cell(spec.searched):
         return [[planned] for planned in spec.cells]
     cells_by_block: dict[str, list[PlannedCell]] = {}
     for planned in spec.cells:

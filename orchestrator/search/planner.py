@@ -362,7 +362,10 @@ class Planner:
         while not self._admission.first_startable() and not self._admission.too_many_wait():
             self._stops.review()
             scheduler.closing = self._patience.is_out or scope.is_stopped
-            decision = scheduler.pick(self._admission.open_cell(scope))
+            note = scope.guide.review() if scope.guide else None
+            if note:
+                self._emit(note)
+            decision = (scope.active_guide or scheduler).pick(self._admission.open_cell(scope))
             self._lifecycle.save_notes(scheduler)
             if decision is None:
                 return None

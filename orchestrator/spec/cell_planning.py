@@ -18,6 +18,7 @@ from orchestrator.spec.forms import MAX_TRIALS
 from orchestrator.spec.recommended_search import ResolvedCell
 from orchestrator.spec.space import Cell, Point, at_middle, at_random, count_cells, expand
 from orchestrator.spec.sweep import PlannedCell, Spec
+from orchestrator.spec.trial_builder import TrialBuilder
 from orchestrator.spec.trials import Notice, TrialSpec
 from orchestrator.spec.validation import Context
 
@@ -63,6 +64,11 @@ class CellPlanner:
         self._document = spec.document
         self._search = spec.settings.search
         self._survey = TrialSurvey()
+        # A rung of a proxy must search the very axes of the full size, so it takes the priors of that.
+        self._builder_for_priors = spec.builder
+        if spec.document.full_size:
+            name = spec.settings.name
+            self._builder_for_priors = TrialBuilder(spec.document.full_size, spec.recipe, name, spec.builder.finder)
 
     def plan(self) -> TrialSurvey:
         """Add each distinct cell that has a valid trial to the spec. Raises TooManyTrials as soon as that is sure."""
@@ -87,7 +93,7 @@ class CellPlanner:
     def _plan_cell(self, cell: Cell) -> _CellPlan | None:
         """Return the plan of any cell, or None if it has no valid trial."""
         try:
-            resolved = recommended_search.resolve(cell, self._spec.builder)
+            resolved = recommended_search.resolve(cell, self._builder_for_priors)
         except SpecError as error:
             self._note_invalid_trial(error)
             return None
@@ -125,6 +131,8 @@ class CellPlanner:
         starts = [trial.point for trial in given_starts]
         if not starts and self._search.kind:  # a sampler that is given as a class chooses its own first point
             starts = [first.point]
+        if self._spec.settings.proxy:  # its first rung tries them, so no full run is owed to them
+            given_starts = []
         planned = PlannedCell(
             cell=cell, starts=starts, first=first, given_starts=given_starts, points=size, priors=resolved.priors
         )

@@ -55,6 +55,7 @@ class Document:
     needed: set[str] = field(default_factory=set)  # the names in any layer's `needs`, inherited or not
     upstream: dict[str, Upstream] = field(default_factory=dict)  # for each of `needs`, once a chain has read it
     unknown: dict[str, str] = field(default_factory=dict)  # keys that await a needed sweep, each with a description
+    full_size: "Document | None" = None  # for a rung of a `proxy`, the document that it is a cheaper version of
 
     files: set[Path] = field(default_factory=set)  # those that it extends
     layers: int = 0  # how many have been added

@@ -97,7 +97,7 @@ def read_settings(document: Document, only: tuple[str, ...] = ()) -> tuple[Setti
         may_use_needs = is_within(key, "search.start")
         if may_use_needs and document.needs and not document.upstream:  # the needed sweeps have not been read yet
             continue
-        if is_resolved_for_each_trial(key):
+        if is_resolved_for_each_trial(key) or is_within(key, "proxy"):
             values[key] = written[key].value
             continue
         resolver.upstream = document.upstream if may_use_needs else None

@@ -15,6 +15,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationInfo,
+    WithJsonSchema,
     field_validator,
     model_validator,
 )
@@ -271,6 +272,23 @@ class Tune(Section):
     )
 
 
+def _parse_proxy(value: object) -> object:
+    """Return `auto`, or a list of rungs. One mapping is short for a list of one, and `false` stands for none."""
+    if value == "auto":
+        return value
+    rungs = [] if value is False else as_list(value)
+    if not all(isinstance(rung, dict) for rung in rungs):
+        raise ValueError("must be keys with cheaper values, as in {train.duration: 100 steps}, a list of such, or auto")
+    return rungs
+
+
+Proxy = Annotated[
+    list[FreeMap] | Literal["auto"],
+    BeforeValidator(_parse_proxy),
+    WithJsonSchema({"type": ["object", "array", "string", "boolean"]}),
+]
+
+
 class Settings(Section):
     """The keys that steer a sweep. None is part of a trial's id, and none can be an axis."""
 
@@ -281,6 +299,9 @@ class Settings(Section):
     objective: Annotated[list[Objective], BeforeValidator(as_list)] = key([], "By default the recipe's.")
     search: Search = section(Search)
     scheduler: Scheduler = section(Scheduler)
+    proxy: Proxy = key(
+        [], "Keys with cheaper values to search on first, a list of such from the cheapest up, or `auto`."
+    )
     branch: StepMap = key({}, "For your own code: params mapped to the last step at which they have no effect yet.")
     seeds: Seeds = section(Seeds)
     baseline: Annotated[FreeMap, AfterValidator(flatten)] = key(

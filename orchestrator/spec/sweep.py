@@ -9,6 +9,7 @@ from orchestrator.core.errors import Problem
 from orchestrator.core.evaluation import TEST
 from orchestrator.core.grid import Grid
 from orchestrator.core.history import History
+from orchestrator.core.proxy import Ladder
 from orchestrator.core.records import Steering
 from orchestrator.core.replicates import Replicate, Replicates
 from orchestrator.core.values import exact_json
@@ -73,6 +74,7 @@ class Spec:
     blockers: list[Problem] = field(default_factory=list)  # a plan warns of these, and a run refuses them
     provisional: bool = False  # placeholders stand for a needed sweep's results, so its trials are not the real ones
     keeps_earlier_defaults: bool = False  # it goes on with a search that an earlier release began
+    ladder: Ladder = field(default_factory=Ladder)  # what the rungs of a `proxy` have found, once a chain has read it
 
     @property
     def recipe(self) -> Recipe:

@@ -23,6 +23,11 @@ def limits_of(spec: Spec) -> dict[str, float]:
 
 
 def spent_so_far(spec: Spec, history: History) -> Usage:
+    """Return what has been used of the budget, by the sweep's own stored trials and by those of its proxy."""
+    return Usage.total([spent_in(history, spec), spec.ladder.spent_elsewhere])
+
+
+def spent_in(history: History, spec: Spec) -> Usage:
     """Return what all stored trials have used, including those outside the spec and the time before a refresh."""
     price = default_price(spec)
     return Usage.total(record.usage(price, ever=True) for record in history.trials.values())

@@ -27,7 +27,8 @@ class Spending:
         stored = list(history.trials.values()) if self.limits else []
         self.on_cpu = bool(stored) and stored[-1].device == "cpu"
         self._charged = {record.id: record.usage(self._price, ever=True) for record in stored}
-        self._total = Usage.total(self._charged.values())
+        self._spent_elsewhere = spec.ladder.spent_elsewhere
+        self._total = Usage.total([self._spent_elsewhere, *self._charged.values()])
 
     def charge(self, record: TrialRecord) -> None:
         """Add what the trial has used since it was last charged."""
@@ -62,7 +63,8 @@ class Spending:
 
     def share_used_outside(self, trial_ids: Container[str]) -> float:
         """Return the share that all trials but those with these ids have been charged."""
-        return sum(self._share_of(usage) for trial_id, usage in self._charged.items() if trial_id not in trial_ids)
+        outside = [usage for trial_id, usage in self._charged.items() if trial_id not in trial_ids]
+        return self._share_of(Usage.total([self._spent_elsewhere, *outside]))
 
     def _share_of(self, usage: Usage) -> float:
         return float(getattr(usage, self.closest_limit) / self.limits[self.closest_limit])

@@ -1,0 +1,83 @@
+"""Holds what the sweeps of one proxy ladder know of each other.
+
+A "rung" is one cheaper version of a spec's trial. Each rung is searched in a sweep of its own, which lies beside the
+full-size sweep in the store. So a rung's score can never enter the ranking of the full-size trials.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypedDict
+
+from orchestrator.core.usage import Usage
+
+RUNG_ID_LENGTH = 6
+RUNG_SWEEP_NAME = re.compile(rf"(?P<sweep>.+)\.proxy-[0-9a-f]{{{RUNG_ID_LENGTH}}}")
+DROP_NOTE = "proxy dropped"  # the fact in a full-size trial's note that says why its cell no longer follows the proxy
+
+
+class Rung(TypedDict):
+    """One cheaper version of the trial, as the ledger of the full-size sweep records it."""
+
+    id: str  # a digest of its values
+    values: dict[str, Any]  # by dotted key
+    cost: float  # the estimated compute of one trial, in full runs
+
+
+class Observation(NamedTuple):
+    """The outcome of one trial on a rung."""
+
+    cell: str  # the same for a grid cell on every rung
+    values: dict[str, Any]  # of its axes, by dotted key
+    loss: float  # infinite if it diverged
+
+
+class RungResults(NamedTuple):
+    """What a rung's trials have shown."""
+
+    cost: float
+    observations: list[Observation]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ladder:
+    """A sweep's place among the rungs. That of a spec without `proxy` is empty.
+
+    Attributes:
+        rungs: For the full-size sweep, all its rungs from the cheapest up.
+        own_rung: For the sweep of a rung, that rung.
+        cheaper: The results of the rungs below this sweep, from the cheapest up.
+        spent_elsewhere: What the ladder's other sweeps have used of the budget, which they all share.
+    """
+
+    rungs: tuple[Rung, ...] = ()
+    own_rung: Rung | None = None
+    cheaper: tuple[RungResults, ...] = ()
+    spent_elsewhere: Usage = field(default_factory=Usage)
+
+    @property
+    def guides_search(self) -> bool:
+        """Whether the ladder chooses this sweep's trials: it is a rung, or some rung below it has results."""
+        return self.own_rung is not None or any(rung.observations for rung in self.cheaper)
+
+
+def drop_facts(reason: str, rungs: Iterable[Rung]) -> dict[str, Any]:
+    """Return the facts of a note that says why a cell no longer follows the proxy with these rungs."""
+    return {DROP_NOTE: reason, "rungs": [rung["id"] for rung in rungs]}
+
+
+def drop_reasons(notes: Iterable[Mapping[str, Any]], rungs: Iterable[Rung]) -> list[str]:
+    """Return the reasons in those of some trials' notes that drop this very proxy, and not an earlier one."""
+    rung_ids = [rung["id"] for rung in rungs]
+    return [note[DROP_NOTE] for note in notes if DROP_NOTE in note and note["rungs"] == rung_ids]
+
+
+def rung_sweep_name(sweep: str, rung: Rung) -> str:
+    """Return the name of the sweep in which one rung of a full-size sweep is searched."""
+    return f"{sweep}.proxy-{rung['id']}"
+
+
+def full_size_name(name: str) -> str | None:
+    """Return the name of the sweep of which the named one is a rung, or None if it is no rung."""
+    match = RUNG_SWEEP_NAME.fullmatch(name)
+    return match["sweep"] if match else None
