@@ -43,11 +43,13 @@ class Scheduler:
     A scope is the set of cells whose trials compete with each other: a single cell, or all cells of the sweep.
 
     Attributes:
-        size: How many trials will compete.
+        size: How many trials will compete, or at most may if the search is open-ended.
+        open_ended: Whether the planner stops the search by its `outlook`, and not at `size` trials.
+        tolerance: `search.tolerance`, as it is written.
         end: The progress of a whole run. If the recipe does not know it, the furthest that a trial has completed at.
         first_report: The progress at which trials first report, once one has.
         unsaved_notes: Notes for the ledger. The planner stores them before it acts on a decision.
-        closing: Whether `limits.patience` has run out.
+        closing: Whether the search is over for now: `limits.patience` has run out, or all its cells have stopped.
     """
 
     def __init__(self, options: methods.Scheduler, seed: int, end: float | None, size: int, cells: list[Cell]) -> None:
@@ -62,6 +64,8 @@ class Scheduler:
         self.trials: list[Candidate] = []
         self.unsaved_notes: list[Note] = []
         self.closing = False
+        self.open_ended = False
+        self.tolerance: float | str | None = None
 
     @classmethod
     def expected_runs(cls, options: methods.Scheduler, search: SearchProgress) -> float:
