@@ -9,6 +9,7 @@ from orchestrator.search.samplers import optuna_study
 from orchestrator.search.schedulers import auto
 from orchestrator.spec.methods import SAMPLERS, SCHEDULERS
 from tests.search.test_custom_samplers import CLASSES
+from tests.support.outlooks import halve_gain_with_each_run
 from tests.support.simulation import Simulation
 
 SPACE = {"params.x": {"uniform": [0, 1]}, "params.n": {"int": [1, 6]}, "params.kind": {"choice": ["a", "b", "c"]}}
@@ -36,7 +37,7 @@ def ending(results):
     return results.best, [[trial.get(field) for field in fields] for trial in results.trials]
 
 
-def compare(folder, sampler, scheduler, seed, trials=14):
+def compare(folder, sampler, scheduler, seed, trials=14, tolerance=None):
     draw = random.Random(f"{sampler} {scheduler} {seed}")
     spec = {
         "space": dict(SPACE),
@@ -53,6 +54,11 @@ def compare(folder, sampler, scheduler, seed, trials=14):
         spec["search"]["share_cells"] = draw.random() < 0.7
     if scheduler != "pbt" and draw.random() < 0.3:
         spec["seeds"] = draw.choice([2, {"count": 2, "top": 2}])
+    if tolerance:
+        spec["search"] |= {"trials": None, "tolerance": tolerance}
+        spec.pop("limits.trials", None)
+        if spec["scheduler"] == {"name": "auto"}:
+            del spec["scheduler"]
     options = {"steps": 6, "saves": scheduler in ("pbt", "replay") or draw.random() < 0.8}
     undisturbed = Simulation(folder / "whole", training, **options)
     expected = undisturbed.run(spec)
@@ -61,6 +67,7 @@ def compare(folder, sampler, scheduler, seed, trials=14):
     while not (results := killed.run(spec, kill_after=draw.randint(1, records // 4) if kills < 10 else math.inf)):
         kills += 1
     assert kills >= 3 and ending(results) == ending(expected)
+    assert results.answer["searches"] == expected.answer["searches"]
     assert bool(results.trials[0]["checkpoint"]) == options["saves"]
     return results
 
@@ -75,6 +82,28 @@ def test_for_every_sampler_and_scheduler(tmp_path, sampler, scheduler):
 @pytest.mark.parametrize("sampler", CLASSES, ids=lambda x: x["class"].rpartition(".")[2])
 def test_for_a_sampler_class(tmp_path, sampler, scheduler):
     compare(tmp_path, sampler, scheduler, seed=1)
+
+
+@pytest.mark.parametrize(
+    ("sampler", "scheduler", "seed"),
+    [("tpe", "none", 0), ("tpe", "asha", 1), ("tpe", "auto", 0), ("random", "auto", 1)],
+)
+def test_for_a_search_that_stops_by_itself(tmp_path, monkeypatch, sampler, scheduler, seed):
+    halve_gain_with_each_run(monkeypatch, steps=6)
+    assert compare(tmp_path, sampler, scheduler, seed, tolerance=0.04).answer["stopped"] == "tolerance"
+
+
+def test_at_each_record_of_winding_a_search_up(tmp_path, monkeypatch):
+    halve_gain_with_each_run(monkeypatch, steps=6)
+    spec = {"space": SPACE, "search": {"sampler": "random", "tolerance": 0.6}, "limits.failures": 1000}
+    undisturbed = Simulation(tmp_path / "whole", training, steps=6)
+    expected = undisturbed.run(spec)
+    records = undisturbed.coordinator.journal.count
+    for point in range(records - 2 * len(expected.trials) - 3, records):
+        killed = Simulation(tmp_path / str(point), training, steps=6)
+        assert killed.run(spec, kill_after=point) is None
+        results = killed.run(spec)
+        assert ending(results) == ending(expected) and results.answer == expected.answer
 
 
 @pytest.mark.parametrize("seed", range(1, 5))

@@ -163,7 +163,8 @@ def test_plan_writes_nothing_and_imports_nothing_heavy(specs, folder):
     finished = folder.sweep("plan", "sweep.yaml")
     imported = {line.rpartition("|")[2].strip() for line in finished.err.splitlines()}
     assert "pydantic" in imported and not imported & {"ray", "torch", "mlflow", "optuna", "pandas"}
-    assert "loguniform 1e-05 to 0.001" in finished.out and "0 done and 20 to run" in finished.out
+    assert "loguniform 1e-05 to 0.001" in finished.out
+    assert "0 done, and more to run until more is not worth it, at most 20 whole runs for each cell" in finished.out
     assert set(folder.folder.rglob("*")) == before
 
 
