@@ -19,7 +19,7 @@ from orchestrator.spec.forms import MAX_TRIALS
 from orchestrator.spec.placed_params import unplaced_axes
 from orchestrator.spec.references import Resolver
 from orchestrator.spec.settings import MAX_FOLDS
-from orchestrator.spec.space import has_searched_axis, is_searched, variant_keys, walk
+from orchestrator.spec.space import is_searched, variant_keys, walk
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.validation import Context, overlaps
 
@@ -37,7 +37,7 @@ class Checker:
         self._settings = spec.settings
         self._recipe = spec.recipe
         self._context = Context(settings=spec.document.settings, fallback=spec.document.origin)
-        self._has_searched_axis = has_searched_axis(spec.document.space)
+        self._has_searched_axis = any(is_searched(entry.axis) for entry in walk(spec.document.space))
 
     def run(self) -> None:
         """Fill in the spec's seeds, cells, warnings and blockers, and note every mistake."""

@@ -20,7 +20,6 @@ from orchestrator.spec.merging import Overrides, Source, read_document
 from orchestrator.spec.references import Resolver
 from orchestrator.spec.search_defaults import with_default_scheduler
 from orchestrator.spec.settings import Settings, is_steering
-from orchestrator.spec.space import has_searched_axis
 from orchestrator.spec.space_checks import usable_space
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trial_builder import TrialBuilder
@@ -51,7 +50,7 @@ def from_document(document: Document, finder: Finder | None = None) -> Spec:
     recipe = registry.load(settings.recipe)
     borrowed_axes.fill(document)
     document.space = usable_space(document.space, document, recipe)
-    settings = with_default_scheduler(settings, has_searched_axis(document.space))
+    settings = with_default_scheduler(settings, document.space, recipe)
     builder = TrialBuilder(document, recipe, settings.name, finder)
     spec = Spec(settings=settings, document=document, builder=builder, secrets=secrets)
     Checker(spec).run()

@@ -5,13 +5,18 @@ from typing import Any
 
 from orchestrator.core.records import Run
 from orchestrator.core.stored_axes import dimensions
+from orchestrator.core.values import is_within
+from orchestrator.recipes.recipe import Recipe
+from orchestrator.spec.axes import Space
 from orchestrator.spec.methods import Scheduler
 from orchestrator.spec.settings import Settings
+from orchestrator.spec.space import is_searched, walk
+from orchestrator.training.timing import LATE_KEYS
 
 
-def with_default_scheduler(settings: Settings, has_searched_axis: bool) -> Settings:
+def with_default_scheduler(settings: Settings, space: Space, recipe: Recipe) -> Settings:
     """Return the settings with `scheduler: none` in place of the default `auto`, wherever that does not fit."""
-    if settings.scheduler.is_written or (has_searched_axis and _suits_auto(settings)):
+    if settings.scheduler.is_written or (_suits_auto(settings) and _searches_an_early_key(settings, space, recipe)):
         return settings
     return settings.model_copy(update={"scheduler": Scheduler(name="none")})
 
@@ -25,6 +30,12 @@ def _suits_auto(settings: Settings) -> bool:
     objectives = settings.objective
     is_sampler_named = settings.search.kind is not None
     return len(objectives) == 1 and not objectives[0].is_evaluated and is_sampler_named
+
+
+def _searches_an_early_key(settings: Settings, space: Space, recipe: Recipe) -> bool:
+    """Tell whether a searched axis acts from the first step. Without one, trials begin alike and cannot be screened."""
+    late_keys = (*settings.branch, *(LATE_KEYS if recipe.forks_at_any_step else ()))
+    return any(is_searched(entry.axis) and not is_within(entry.key, late_keys) for entry in walk(space))
 
 
 def continues_earlier_search(latest_run: Run, written: Mapping[str, Any]) -> bool:

@@ -327,8 +327,3 @@ def variant_keys(space: Space) -> set[str]:
 def is_searched(axis: Axis) -> bool:
     """Tell whether a sampler chooses this axis's values."""
     return axis.searched if isinstance(axis, Variants) else not isinstance(axis, Grid)
-
-
-def has_searched_axis(space: Space) -> bool:
-    """Tell whether a sampler chooses the values of any axis of a space, or of one of its variants."""
-    return any(is_searched(entry.axis) for entry in walk(space))

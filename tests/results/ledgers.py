@@ -26,8 +26,10 @@ def function_spec(folder, **keys):
 def planned_trials(spec):
     pick = at_random(random.Random(1))
     for planned in spec.cells:
-        points = [*planned.starts, *(planned.cell.draw(pick) for _ in range(planned.size))][: planned.size]
-        if planned.cell.size() == planned.size:
+        points = [*planned.starts, *(planned.cell.draw(pick) for _ in range(planned.nominal_size))][
+            : planned.nominal_size
+        ]
+        if planned.cell.size() == planned.nominal_size:
             points = list(planned.cell.points())
         for place, point in enumerate(points):
             yield from (spec.trial(planned.cell, point, replicate, place) for replicate in spec.replicates.in_order)

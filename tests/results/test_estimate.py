@@ -13,7 +13,12 @@ from tests.support import pretend_trainer
 from tests.support.piped import spec_in
 from tests.support.timed import HOUR, Timed
 
-SEARCH = {"space": {"params.x": {"uniform": [0, 1]}}, "search.trials": 60, "search.sampler": "random"}
+SEARCH = {
+    "space": {"params.x": {"uniform": [0, 1]}},
+    "search.trials": 60,
+    "search.sampler": "random",
+    "scheduler": "none",
+}
 
 
 @pytest.fixture

@@ -205,6 +205,7 @@ def test_no_view_takes_the_cap_on_trials_for_a_plan(simulation):
         ({"scheduler": "asha"}, "asha", True, 400),
         ({"scheduler": "pbt"}, "pbt", False, 20),
         ({"space": {"params.x": [1, 2]}}, "none", False, 1),
+        ({"branch": {"params.x": 3}}, "none", True, 20),
         ({"space": {"params.x": {"int": [1, 30]}}}, "auto", True, 30),
         ({"objective": [{"minimize": "loss"}, {"minimize": "size"}]}, "none", False, 20),
         ({"objective": {"minimize": "own/loss"}, "evaluate.own.command": ["echo", "{weights}"]}, "none", True, 20),
