@@ -92,7 +92,8 @@ class Progress(logging.Handler):
             log.info(self._describe_evaluation(record))
         if not isinstance(record, StateChange) or trial.reason in ("scheduler", "drain"):
             return
-        if trial.error or not self._live:
+        is_screened_out = trial.state == "pruned" and self.planner.spec.open_ended and self.planner.pauses
+        if trial.error or not (self._live or is_screened_out):  # a search may screen hundreds
             log.info(self._describe_end(trial))
 
     def _update_leaders(self, trial: TrialRecord) -> None:

@@ -69,7 +69,7 @@ def test_its_keys_are_checked_and_its_table_counts_in_the_id(user):
 
 def test_init_and_schema_know_it(user):
     user.write("started.yaml", user.sweep("init", "ridge").out)
-    assert "of ridge in 1 cell, by tpe, to minimize mse" in user.sweep("plan", "started.yaml").out
+    assert "of ridge in 1 cell, by the auto scheduler, to minimize mse" in user.sweep("plan", "started.yaml").out
     assert "The weight of the L2 penalty." in user.sweep("schema").out
 
 
