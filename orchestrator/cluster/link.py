@@ -131,6 +131,9 @@ class MailboxLink:
     def forks(self) -> frozenset[int]:
         return self._current_notice().forks
 
+    def lent_cores(self) -> int:
+        return self._current_notice().loan.cores
+
     def build(self, cache: SharedCache, key: str, build: Callable[[Path], None]) -> Path:
         return build_entry(self._assignment.storage, cache, key, build)
 

@@ -175,6 +175,7 @@ class Mailbox:
                 attempt_id=known.attempt_id,
                 action=notice.action or known.action,  # CONTINUE is false, so it never undoes a stop or a pause
                 forks=notice.forks | known.forks,
+                loan=max(notice.loan, known.loan),
             )
         channel.notice = notice
         channel.wake_waiters()

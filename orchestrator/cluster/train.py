@@ -22,7 +22,7 @@ from orchestrator.cluster.hooks import patches
 from orchestrator.cluster.mailbox import Mailbox
 from orchestrator.core.assignment import Assignment
 from orchestrator.core.errors import ClusterLost
-from orchestrator.core.messages import Action, Answer, GroupClosed, Notice, Stacks
+from orchestrator.core.messages import Action, Answer, CoreLoan, GroupClosed, Notice, Stacks
 from orchestrator.driver.capacity import Capacity, Shape
 from orchestrator.driver.stalls import STACKS_PATIENCE
 from orchestrator.spec.sweep import Spec
@@ -99,6 +99,9 @@ class RayCluster:
 
     def ask_for_forks(self, group: int, attempt_id: str, steps: frozenset[int]) -> None:
         self.mailbox.notify.remote(group, Notice(attempt_id=attempt_id, forks=steps))
+
+    def lend_cores(self, group: int, attempt_id: str, loan: CoreLoan) -> None:
+        self.mailbox.notify.remote(group, Notice(attempt_id=attempt_id, loan=loan))
 
     def ask_for_stacks(self, group: int, attempt_id: str) -> None:
         def read_and_post() -> None:

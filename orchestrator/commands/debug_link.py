@@ -134,6 +134,9 @@ class ConsoleLink:
     def forks(self) -> frozenset[int]:
         return frozenset()
 
+    def lent_cores(self) -> int:
+        return 0
+
     def build(self, cache: SharedCache, key: str, build: Callable[[Path], None]) -> Path:
         """Return a cache entry from the real store, or else build it in `cache`, leaving the real store unchanged."""
         return self._real_cache.find(key) or cache.entry(key, build)

@@ -158,6 +158,7 @@ class AttemptOptions:
     program_profile: dict[str, Any] = field(default_factory=dict)  # what earlier trials learned of the user's program
     max_micro_batch_size: int = 0  # set once a trial of this shape has run out of device memory
     pulse_every: float = 30.0  # the seconds between signs of life
+    may_borrow_cores: bool = False  # the driver may lend it the cores of idle slots
     debug: bool = False  # under `sweep debug` the trial tells of all that it reads, and a script can read the terminal
     debugger: bool = False  # under `sweep debug`, an exception opens pdb
 

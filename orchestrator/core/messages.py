@@ -30,12 +30,20 @@ class Answer(NamedTuple):
     forks: frozenset[int] = frozenset()  # the steps at which to save for other trials
 
 
+class CoreLoan(NamedTuple):
+    """How many cores of idle slots an attempt may use beside its own."""
+
+    number: int = 0  # a loan replaces those with lower numbers, in whichever order they arrive
+    cores: int = 0
+
+
 class Notice(NamedTuple):
     """What the driver asks of an attempt between reports."""
 
     attempt_id: str = ""
     action: Action = Action.CONTINUE
     forks: frozenset[int] = frozenset()  # the steps at which to save for other trials
+    loan: CoreLoan = CoreLoan()
 
 
 @dataclass(slots=True)

@@ -145,6 +145,8 @@ class AttemptStarter:
                 program_profile=dict(self._profiles.profile_of(attempt)),
                 max_micro_batch_size=start.micro_batch.size if start.micro_batch else 0,
                 pulse_every=pulse_interval(settings),
+                # More threads change the rounding. Without a proxy, a rerun on CPUs stays the same bit for bit.
+                may_borrow_cores=bool(settings.proxy) and attempt.spec.recipe.borrows_cores,
             ),
             files=files,
         )

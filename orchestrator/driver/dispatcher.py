@@ -10,7 +10,8 @@ import time
 from collections.abc import Iterable, Sequence
 
 from orchestrator.core.errors import SpecError, SweepError
-from orchestrator.core.messages import AttemptEnded, GroupReady
+from orchestrator.core.messages import AttemptEnded, CoreLoan, GroupReady
+from orchestrator.driver import idle_cores
 from orchestrator.driver.assignments import FileTransfer
 from orchestrator.driver.background import BackgroundTasks
 from orchestrator.driver.capacity import Capacity, Shape
@@ -242,6 +243,8 @@ class Dispatcher:
         self.busy[attempt.uid] = group
         group.trial_id = attempt.id
         group.pulse_every = assignment.options.pulse_every
+        group.may_borrow_cores = assignment.options.may_borrow_cores
+        group.loan = CoreLoan()
         group.note_activity("assigned")
         self._pool.cluster.assign(group.number, assignment)
         log.debug("Trial %s starts on group %d, from %s.", attempt.id, group.number, attempt.source or "nothing")
@@ -284,6 +287,19 @@ class Dispatcher:
         for group in self._pool.having("starting"):
             if time.monotonic() - group.since > WARN_OF_UNPLACED_AFTER:
                 self._warn_once(f"Still waiting for a group of {group.shape}. The cluster {self.capacity}.")
+
+    def lend_idle_cores(self) -> None:
+        """Tell each running attempt of any change in the cores that it may borrow from idle groups."""
+        lenders_of = idle_cores.share_out(list(self.busy.values()), self._pool.having("idle"))
+        lent = {lender for lenders in lenders_of.values() for lender in lenders}
+        for group in self._pool.groups.values():
+            group.is_lent = group in lent
+        for uid, group in self.busy.items():
+            cores = sum(idle_cores.whole_cores(lender) for lender in lenders_of.get(group, ()))
+            if cores != group.loan.cores:
+                group.loan = CoreLoan(number=group.loan.number + 1, cores=cores)
+                log.debug("Trial %s may borrow %d cores.", group.trial_id, cores)
+                self._pool.cluster.lend_cores(group.number, uid, group.loan)
 
     def _next_waits_for_data(self) -> bool:
         attempt = self.next_attempt

@@ -281,6 +281,7 @@ class Driver:
         if self.events.empty():  # else a sign of life may be waiting
             self._stalls.check(busy, self._pool)
         self._fill_slots()
+        self._dispatcher.lend_idle_cores()
         self._dispatcher.resize_pool(more_sweeps_follow=bool(self.handover.later))
         self.journal.commit()
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from orchestrator.core.assignment import Assignment
-from orchestrator.core.messages import Action, Answer, GroupClosed, GroupReady
+from orchestrator.core.messages import Action, Answer, CoreLoan, GroupClosed, GroupReady
 from orchestrator.driver.capacity import Capacity, Shape
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,9 @@ class Cluster(Protocol):
     def ask_for_forks(self, group: int, attempt_id: str, steps: frozenset[int]) -> None:
         """Ask an attempt to save at these steps, for other trials to start from."""
 
+    def lend_cores(self, group: int, attempt_id: str, loan: CoreLoan) -> None:
+        """Tell an attempt how many cores of idle groups it may use from now on."""
+
     def ask_for_stacks(self, group: int, attempt_id: str) -> None:
         """Ask where the ranks of a silent attempt are. Stacks follows."""
 
@@ -63,6 +66,9 @@ class WorkerGroup:
     hardware: GroupReady | None = None  # its device and nodes, once it is ready
     trial_id: str = ""  # of its latest attempt
     pulse_every: float = 0.0  # the seconds between signs of life in its latest attempt
+    may_borrow_cores: bool = False  # its latest attempt can use the cores of idle groups
+    loan: CoreLoan = field(default_factory=CoreLoan)  # the last that its latest attempt has been told of
+    is_lent: bool = False  # it is idle, and is kept since a running trial may use its cores
     draining: bool = False  # one of its nodes is about to go
     code_files_sent: int = 0  # how many files of the run's copy of the code it has
     last_active: float = 0.0
@@ -202,7 +208,7 @@ class Pool:
         for group in self.having("idle") + self.having("starting"):
             seen[group.shape] += 1
             is_spare = seen[group.shape] > wanted[group.shape]
-            if is_spare and time.monotonic() - group.since > linger:
+            if is_spare and not group.is_lent and time.monotonic() - group.since > linger:
                 self.close(group, "no trial needed it")
 
     def _start_group(self, shape: Shape) -> None:

@@ -110,6 +110,8 @@ class Recipe(Generic[Config]):
     forks_at_any_step: ClassVar[bool] = False
     # A worker that has run this recipe can go on to run any other recipe that also sets this flag.
     shares_workers: ClassVar[bool] = False
+    # A trial on CPUs can take up further cores in mid-run, which changes its result only by rounding.
+    borrows_cores: ClassVar[bool] = False
     # A trial holds out the fold `trial.fold` of `trial.folds`.
     splits_folds: ClassVar[bool] = False
     # The recipe defines `dry_run`.

@@ -142,6 +142,7 @@ class TrainingRecipe(Recipe[Config]):
     reports_objective_later = True
     forks_at_any_step = True
     shares_workers = True
+    borrows_cores = True
     splits_folds = True
     has_dry_run = True
     step_metric = "train/lr"

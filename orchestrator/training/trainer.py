@@ -17,6 +17,7 @@ from orchestrator.core.errors import Diverged, MicroBatchTooLarge
 from orchestrator.core.metric_names import FLOPS, PARAMETERS, PROGRESS, TOKENS
 from orchestrator.training import compiler_cache, devices, optimizers, timing
 from orchestrator.training.batches import StepData
+from orchestrator.training.borrowed_threads import BorrowedThreads
 from orchestrator.training.callbacks import unsaved_state
 from orchestrator.training.checkpoints.loading import load_starting_checkpoint
 from orchestrator.training.checkpoints.saving import save_checkpoint
@@ -115,10 +116,17 @@ class Trainer(TrainingState):
         self._meter = ThroughputMeter(trial, self.options, self.total_steps, self.flops_per_token)
         self._metric_reducer = MetricReducer(trial, self.options.bookkeeping, self._receive_metrics)
         self._checkpoint_timer = CheckpointTimer(self.options.checkpoint_every, self.run_length)
+        self._threads = BorrowedThreads(self._lent_cores)
         self._saved_step: int | None = None  # the step of which this attempt has an up-to-date checkpoint
         self._initial_callback_state: list[str] = []  # what `unsaved_state` returned before the first step
         self._cancel_reason: str | None = None
         self._divergence: str | None = None  # describes the first loss that was not finite
+
+    def _lent_cores(self) -> int:
+        """Return how many further cores a step may use. A compiled model would be compiled again for them."""
+        context = self.trial.context
+        may_borrow = context.options.may_borrow_cores and not self.options.compile
+        return context.channel.link.lent_cores() if may_borrow else 0
 
     def _warn_of_short_run(self) -> None:
         """Warn if the run ends during its warmup, or if the data does not fill one batch."""
@@ -159,6 +167,7 @@ class Trainer(TrainingState):
             self._run_hook("on_error", error)
             raise
         finally:
+            self._threads.give_back()
             self._metric_reducer.close()
             self._run_hook("close")
 
@@ -204,7 +213,8 @@ class Trainer(TrainingState):
             if starts_epoch or (self.step == first_step and not is_branch):
                 self._run_hook("before_epoch")
             self._run_hook("before_step")
-            self._train_step(data)
+            with self._threads.step(data.tokens):
+                self._train_step(data)
             self._run_hook("after_step")
             if self._is_at_epoch_boundary():
                 self._run_hook("after_epoch")

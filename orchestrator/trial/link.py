@@ -23,5 +23,8 @@ class Link(Protocol):
     def forks(self) -> frozenset[int]:
         """Return the steps at which the driver has asked this attempt to save for other trials, without waiting."""
 
+    def lent_cores(self) -> int:
+        """Return how many cores of idle slots the attempt may use for now, without waiting."""
+
     def build(self, cache: SharedCache, key: str, build: Callable[[Path], None]) -> Path:
         """Return the folder of an entry of the shared cache, which `build` fills if it does not exist yet."""

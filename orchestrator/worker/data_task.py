@@ -57,6 +57,9 @@ class DataLink:
     def forks(self) -> frozenset[int]:
         return frozenset()
 
+    def lent_cores(self) -> int:
+        return 0
+
     def build(self, cache: SharedCache, key: str, build: Callable[[Path], None]) -> Path:
         self.entries.append(key)
         return self._build_entry(cache, key, build)

@@ -137,6 +137,14 @@ def test_no_widening_is_offered_where_it_would_not_help(tmp_path, axis, train):
     assert list(edges(Analysis(made(tmp_path, train, space={"params.x": axis}).outcome))) == []
 
 
+def test_a_winner_at_the_edge_of_a_recommended_search_gets_a_wider_range(tmp_path):
+    spec = {**samples.gpt(tmp_path), "name": "gpt", "store": str(tmp_path), "model.width": 100, "model.heads": 1}
+    spec |= {"space": {"optimizer.lr": {"search": "recommended"}}, "search.start": [{"optimizer.lr": 0.3}]}
+    results = ledgers.write(spec, lambda p, _: {"eval/loss": -p["optimizer.lr"]})
+    (edge,) = edges(Analysis(results.outcome))
+    assert edge.overrides[0] == "space.optimizer.lr={loguniform: [0.00033, 0.65]}"
+
+
 def test_a_recipes_own_bounds_are_respected(tmp_path):
     space = {"model.dropout": {"uniform": [0, 0.5]}, "optimizer.lr": {"loguniform": [1e-4, 1e-2]}}
     spec = {**samples.gpt(tmp_path), "name": "gpt", "store": str(tmp_path), "space": space}

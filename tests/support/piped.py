@@ -45,7 +45,9 @@ class PipeLink:
     def _latest(self):
         while self.notices.poll():
             if (new := self.notices.recv()).attempt_id == self.attempt:
-                self.known = Notice(self.attempt, new.action or self.known.action, new.forks | self.known.forks)
+                known = self.known if self.known.attempt_id == self.attempt else Notice()
+                loan = max(new.loan, known.loan)
+                self.known = Notice(self.attempt, new.action or known.action, new.forks | known.forks, loan)
         return self.known if self.known.attempt_id == self.attempt else Notice()
 
     def notice(self):
@@ -53,6 +55,9 @@ class PipeLink:
 
     def forks(self):
         return self._latest().forks
+
+    def lent_cores(self):
+        return self._latest().loan.cores
 
     def build(self, cache, key, build):
         return cache.entry(key, build)
@@ -157,6 +162,9 @@ class PipedCluster:
 
     def ask_for_forks(self, group, attempt_id, steps):
         self._send(group, Notice(attempt_id, Action.CONTINUE, steps), channel=2)
+
+    def lend_cores(self, group, attempt_id, loan):
+        self._send(group, Notice(attempt_id, loan=loan), channel=2)
 
     def ask_for_stacks(self, group, attempt_id):
         pass

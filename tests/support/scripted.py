@@ -28,6 +28,7 @@ class ScriptedCluster:
         self.nodes, self.start_error, self.signals = nodes, start_error, []
         self.assigned, self.answers, self.notices, self.forks, self.closed = (queue.Queue() for _ in range(5))
         self.started, self.data_tasks, self.data_outcomes = (queue.Queue() for _ in range(3))
+        self.loans = queue.Queue()
         self.draining = {}  # each group has a node of its own
         self.groups = {}  # by the attempt's uid
 
@@ -55,6 +56,9 @@ class ScriptedCluster:
 
     def ask_for_forks(self, group, attempt_id, steps):
         self.forks.put((attempt_id, steps))
+
+    def lend_cores(self, group, attempt_id, loan):
+        self.loans.put((attempt_id, loan.cores))
 
     def ask_for_stacks(self, group, attempt_id):
         self.driver.events.put(Stacks(attempt_id, "\nRank 0:\n  its stack"))
