@@ -1,6 +1,5 @@
 """Generates starter specs and the key reference from the configuration classes. `make docs` runs this."""
 
-import textwrap
 import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -14,23 +13,14 @@ from orchestrator.core.errors import SpecError
 from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.values import flatten
 from orchestrator.recipes import registry
+from orchestrator.recipes.recipe import Recipe
 from orchestrator.spec.settings import Common, Settings
-from orchestrator.spec.writing import LINE_WIDTH, to_yaml
+from orchestrator.spec.writing import to_yaml
 from orchestrator.training.config import TrainingConfig
 
 # The keys beside the recipe's own that a starter shows, commented out.
-GENERAL_STARTER_KEYS = (
-    "search.trials",
-    "search.sampler",
-    "search.learn_from",
-    "scheduler.name",
-    "resources.workers",
-    "resources.accelerator",
-    "limits.time",
-    "limits.device_hours",
-    "checkpoints.keep",
-    "store",
-)
+GENERAL_STARTER_KEYS = ("resources.workers", "limits.time", "limits.device_hours", "checkpoints.keep", "store")
+MAX_STARTER_LINES = 30  # the recipe's other keys are shown only if all of them fit
 DESCRIPTION_COLUMN = 38
 REFERENCE_INTRO = """# Keys
 
@@ -54,27 +44,41 @@ def starter(name: str) -> str:
         names = registry.names()
         raise SpecError(f"{name} is not a recipe. There are {', '.join(names)}.{did_you_mean(name, names)}")
     recipe = registry.load(name)
-    sections = {key: value for key, value in recipe.starter.items() if key not in ("space", "objective")}
+    sections = {key: value for key, value in recipe.starter.items() if key not in ("space", "objective", "proxy")}
     dotted = flatten(sections)
     given = sections | dotted  # a key that holds a mapping, such as `params`, is found only among the sections
 
-    lines = ["# Check this with `sweep plan FILE`, and then `sweep run FILE`.", f"recipe: {name}", ""]
-    general_fields = dict(keys_of(Settings)) | dict(keys_of(Common))
-    fields_at_default = {key: general_fields[key] for key in GENERAL_STARTER_KEYS}
+    lines = ["# Check this with `sweep plan FILE`, and then `sweep run FILE`.", f"recipe: {name}"]
+    recipe_defaults = []
     for key, field in keys_of(recipe.config_class):
         if key in given:
-            lines += [*_comment(_describe(field)), f"{key}: {_inline_yaml(given[key])}"]
+            lines.append(_described(f"{key}: {_inline_yaml(given[key])}", _describe(field)))
         elif field.is_required():
-            lines += [*_comment(_describe(field)), f"{key}:  # required"]
+            lines.append(_described(f"{key}:", f"Required. {_describe(field)}"))
         else:
-            fields_at_default[key] = field
-
+            recipe_defaults.append(_commented_key(key, field))
     lines += _objective_lines(recipe.starter.get("objective") or recipe.default_objective(dotted))
     lines += _space_lines(recipe.starter.get("space", {}))
-    lines += ["", "# Each cell's search learns from the others, so a grid costs less.", "search.share_cells: true"]
-    lines += ["", "# More keys, at their defaults."]
-    lines += [_commented_key(key, field) for key, field in fields_at_default.items()]
+    lines += _saving_lines(recipe)
+
+    general_fields = dict(keys_of(Settings)) | dict(keys_of(Common))
+    lines += ["", "# More keys, at their defaults. `sweep schema` and docs/keys.md have them all."]
+    lines += [_commented_key(key, general_fields[key]) for key in GENERAL_STARTER_KEYS]
+    if len(lines) + len(recipe_defaults) <= MAX_STARTER_LINES:
+        lines += recipe_defaults
     return "\n".join(lines) + "\n"
+
+
+def _saving_lines(recipe: Recipe) -> list[str]:
+    """Return a starter's lines for the keys that make its search cheaper."""
+    lines = [_described("search.share_cells: true", "Each cell's search learns from the others, so a grid costs less.")]
+    about_proxy = "Search on cheaper versions of the trial, and confirm the best at full size."
+    if "proxy" in recipe.starter:
+        lines.append(_described(f"proxy: {_inline_yaml(recipe.starter['proxy'])}", about_proxy))
+    elif recipe.takes_params:
+        lines.append(_described("# proxy: {params.epochs: 2}", about_proxy))
+    about_tolerance = "The search stops once more would gain less than this. By default the noise of a score."
+    return [*lines, _described("# search.tolerance: 1%", about_tolerance)]
 
 
 def _objective_lines(objective: object) -> list[str]:
@@ -95,13 +99,13 @@ def _space_lines(space: Mapping[str, Any]) -> list[str]:
 
 def _commented_key(key: str, field: FieldInfo) -> str:
     """Return a comment line that sets a key to its default, followed by its description."""
-    assignment = f"# {key}: {_default(field)}"
-    description = _describe(field).replace("`", "")
+    return _described(f"# {key}: {_default(field)}", _describe(field))
+
+
+def _described(assignment: str, description: str) -> str:
+    """Return a starter's line, with a description as its comment if there is one."""
+    description = description.replace("`", "").strip()
     return f"{assignment:<{DESCRIPTION_COLUMN}}  # {description}" if description else assignment
-
-
-def _comment(text: str) -> list[str]:
-    return textwrap.wrap(text, LINE_WIDTH, initial_indent="# ", subsequent_indent="# ")
 
 
 def _inline_yaml(value: object) -> str:

@@ -64,7 +64,9 @@ def test_specs_in_the_docs(check, folder, name):
 
 @pytest.mark.parametrize("recipe", registry.names())
 def test_starters(check, folder, recipe):
-    folder.write("starter.yaml", folder.sweep("init", recipe).out)
+    starter = folder.sweep("init", recipe).out
+    assert len(starter.splitlines()) <= 30
+    folder.write("starter.yaml", starter)
     check("starter.yaml")
 
 

@@ -82,7 +82,8 @@ class ChatRecipe(TrainingRecipe[Config]):
     starter = {
         "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
         "data": {"train": "train.csv", "prompt": "instruction", "answer": "output", "validation_fraction": 0.05},
-        "space": {"lora.r": [4, 16], "optimizer.lr": {"loguniform": [0.00003, 0.003]}},
+        "space": {"lora.r": [4, 16], "optimizer.lr": {"search": "recommended"}},
+        "proxy": "auto",
     }
 
     def ran_alike_under_both_defaults(self, record: TrialRecord) -> bool:

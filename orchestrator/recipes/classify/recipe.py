@@ -20,7 +20,7 @@ from orchestrator.recipes.training_recipe import TrainingRecipe
 if TYPE_CHECKING:
     from orchestrator.training.dry_run import Outline
 
-FEWEST_PROXY_STEPS = 32  # a new head needs about so many to leave the most frequent class behind
+FEWEST_PROXY_STEPS = 30  # a new head needs about so many to leave the most frequent class behind
 OBJECTIVE_BY_TASK = {"multi_label": {"maximize": "eval/f1_micro"}, "regression": {"minimize": "eval/rmse"}}
 
 
@@ -35,7 +35,8 @@ class ClassifyRecipe(TrainingRecipe[Config]):
         "model": {"name": "distilbert/distilbert-base-uncased"},
         "data": {"train": "train.csv", "text": "text", "label": "label"},
         "train": {"duration": "2 epochs"},
-        "space": {"optimizer.lr": {"loguniform": [0.00001, 0.0003]}},
+        "space": {"optimizer.lr": {"search": "recommended"}},
+        "proxy": "auto",
     }
 
     def evaluation_objective(self, written: Mapping[str, Any]) -> dict[str, str]:

@@ -23,7 +23,7 @@ from orchestrator.training.sections.train import Train
 if TYPE_CHECKING:
     from orchestrator.training.dry_run import Outline
 
-FEWEST_PROXY_STEPS = 32  # a shorter run learns little more than how often each token occurs
+FEWEST_PROXY_STEPS = 30  # a shorter run learns little more than how often each token occurs
 
 
 class GptSizeModel(TrainingSizeModel):
@@ -105,7 +105,8 @@ class GptRecipe(TrainingRecipe[Config]):
         "data": {"train": "input.txt", "tokenizer": "char"},
         "model": {"depth": 2, "width": 128, "heads": 4, "context": 64},
         "train": {"duration": "500 steps", "batch_size": 32},
-        "space": {"optimizer.lr": {"loguniform": [0.0003, 0.01]}},
+        "space": {"optimizer.lr": {"search": "recommended"}},
+        "proxy": "auto",
     }
 
     def priors(self, values: Mapping[str, Any]) -> dict[str, Prior]:
