@@ -3,8 +3,8 @@ extends: ../experiments/emotion_bert.yaml
 train.duration: 2 epochs
 space:
   model.name: [google-bert/bert-base-uncased, distilbert/distilbert-base-uncased]
-  optimizer.lr: {loguniform: [1e-5, 1e-3]}
+  optimizer.lr: {search: recommended}
   train.batch_size: {choice: [16, 32, 64]}
-search: {trials: 12, share_cells: true}
-scheduler: asha
+search: {tolerance: 0.005, share_cells: true}  # half a point of accuracy
+proxy: auto
 objective: {maximize: eval/accuracy}

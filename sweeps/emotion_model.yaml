@@ -7,6 +7,5 @@ data: {path: dair-ai/emotion, validation: validation, test: test}
 train: {duration: 2 epochs, batch_size: 32}
 optimizer: {warmup: 5%}
 space:
-  optimizer.lr: {loguniform: [1e-4, 3e-3]}
-search: {trials: 6}
-scheduler: asha
+  optimizer.lr: {search: recommended}
+search: {tolerance: 0.01}  # a point of accuracy

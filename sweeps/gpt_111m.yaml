@@ -1,9 +1,9 @@
-# Tunes the 111M model's optimizer, and puts unpromising trials aside.
+# Tunes the 111M model's optimizer on shorter runs, and confirms the best at full length.
 extends: ../experiments/gpt_111m.yaml
 space:
-  optimizer.lr: {loguniform: [2e-4, 6e-3]}
-  optimizer.weight_decay: {loguniform: [0.01, 0.3]}
-  optimizer.warmup: {choice: [5%, 15%]}
-search: {trials: 16}
-scheduler: auto
+  optimizer.lr: {search: recommended}
+  optimizer.weight_decay: {search: recommended}
+  optimizer.warmup: {search: recommended}
+search: {tolerance: 0.3%}
+proxy: auto
 resources: {accelerator: gpu}

@@ -2,6 +2,6 @@
 extends: ../experiments/chat_lora.yaml
 space:
   lora.r: [2, 8, 32]
-  optimizer.lr: {loguniform: [1e-5, 3e-3]}
-search: {trials: 8, share_cells: true}
-scheduler: asha
+  optimizer.lr: {search: recommended}
+search: {tolerance: 0.5%, share_cells: true}
+proxy: auto
