@@ -138,7 +138,7 @@ def test_no_widening_is_offered_where_it_would_not_help(tmp_path, axis, train):
 
 
 def test_a_winner_at_the_edge_of_a_recommended_search_gets_a_wider_range(tmp_path):
-    spec = {**samples.gpt(tmp_path), "name": "gpt", "store": str(tmp_path), "model.width": 100, "model.heads": 1}
+    spec = {**samples.gpt(tmp_path), "name": "gpt", "store": str(tmp_path), "model": {"width": 100, "heads": 1}}
     spec |= {"space": {"optimizer.lr": {"search": "recommended"}}, "search.start": [{"optimizer.lr": 0.3}]}
     results = ledgers.write(spec, lambda p, _: {"eval/loss": -p["optimizer.lr"]})
     (edge,) = edges(Analysis(results.outcome))
