@@ -25,7 +25,7 @@ WARM_UP_TRIALS = 20  # a first sweep of this size pays for the imports
 REPEATS = 5
 SECONDS_TO_REPEAT = 10  # a sweep is repeated only until it has taken so long in all
 SPACE = {"params.x": {"uniform": [0, 1]}, "params.y": {"uniform": [0, 1]}}
-RANDOM = {"search.sampler": "random"}
+RANDOM = {"search.sampler": "random", "scheduler": "none"}
 AMPLE_BUDGET = {"limits.device_hours": 1e9}
 
 # Each case has its number of reports in a whole run, and its keys.

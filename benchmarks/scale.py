@@ -22,7 +22,8 @@ def trials():
     for name in sys.argv[2:] or ("grid", "tpe"):
         costs = []
         for count in (1000, 10_000):
-            spec = {"space": {"params.x": {"uniform": [0, 1]}}, "search.trials": count} if name == "tpe" else {}
+            spec = {"space": {"params.x": {"uniform": [0, 1]}}, "search.trials": count, "scheduler": "none"}
+            spec = spec if name == "tpe" else {}
             timing = measure(sweep_command("0", count, **spec), count, rerun=True)
             costs.append(timing.each_trial)
             memory = f"driver {timing.driver_memory / 1e9:.2f} GB, rerun {timing.rerun:.1f} s"

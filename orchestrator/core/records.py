@@ -84,7 +84,7 @@ class Run:
     earlier_ids: dict[str, str] = field(default_factory=dict)
     comparison: dict[str, Any] = field(default_factory=dict)  # its folds, blocks and the like. See `Replicates.stored`
     evaluations: dict[str, int] = field(default_factory=dict)  # how many of the best trials get each, by its name
-    steering: Steering | None = None  # None for a grid, and under the defaults of earlier releases
+    steering: Steering | None = None  # None under the defaults of earlier releases
     rungs: list[Rung] = field(default_factory=list)  # of its `proxy`, from the cheapest up
     # An ordered set of ids: the members, and then the trials that the run added.
     trials: dict[str, None] = field(init=False, default_factory=dict)

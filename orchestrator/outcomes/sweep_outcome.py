@@ -18,7 +18,7 @@ from orchestrator.core.records import Evaluation, SearchStop
 from orchestrator.core.replicates import Replicates
 from orchestrator.core.scoring.curve import have_identical_curves
 from orchestrator.core.scoring.evaluated import wanted_evaluations
-from orchestrator.core.scoring.objective import Losses, Objective
+from orchestrator.core.scoring.objective import Losses, Objective, scoring_rules
 from orchestrator.core.scoring.ranking import Ranking, rank
 from orchestrator.core.scoring.repeats import abandoned_repeat_ids
 from orchestrator.core.scoring.standing import ScoredTrial
@@ -207,10 +207,14 @@ class SweepOutcome:
 
     @property
     def search_stops(self) -> list[SearchStop]:
-        """The stops of the open-ended searches among these trials, as the latest run left them."""
-        end = self.history.runs[-1].end if self.history.runs else None
+        """The stops of the open-ended searches among these trials, if the latest run had these objectives."""
+        run = self.history.runs[-1] if self.history.runs else None
+        if run is None or run.end is None:
+            return []
+        if scoring_rules([Objective.from_stored(stored) for stored in run.objective]) != scoring_rules(self.objectives):
+            return []
         trial_ids = {record.id for record in self.records}
-        return [stop for stop in end.stops if stop["trial"] in trial_ids] if end else []
+        return [stop for stop in run.end.stops if stop["trial"] in trial_ids]
 
     @cached_property
     def blocks(self) -> list["SweepOutcome"]:

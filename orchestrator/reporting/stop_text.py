@@ -1,6 +1,6 @@
 """Words why a sweep's open-ended searches have stopped, and what more compute would probably buy."""
 
-from orchestrator.analysis.answer import deciding_stop
+from orchestrator.analysis.answer import deciding_stop, why_stopped
 from orchestrator.core.formatting import format_count
 from orchestrator.core.records import SearchStop
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
@@ -10,7 +10,7 @@ from orchestrator.spec.methods import SEARCH_RUNS
 def sentences(outcome: SweepOutcome) -> list[str]:
     """Return why the searches stopped and which key takes them further, or nothing if none stopped by itself."""
     stop = deciding_stop(outcome)
-    if stop is None:
+    if stop is None or why_stopped(outcome) != stop["reason"]:  # a limit has ended the searches of other cells
         return []
     alike = [other for other in outcome.search_stops if other["reason"] == stop["reason"]]
     subject = _subject(len(alike), len(outcome.search_stops))
@@ -20,7 +20,7 @@ def sentences(outcome: SweepOutcome) -> list[str]:
         tried = outcome.most_configurations_in_a_cell
         return [f"{subject} stopped at {cap}, and {gain}. A `search.trials` above {tried:,} goes on."]
     spent = f"{sum(other['spent_runs'] for other in alike):,.1f} whole runs"
-    bound = "the tolerance" if outcome.spec.get("search", {}).get("tolerance") else "the noise"
+    bound = "the tolerance" if outcome.history.runs[-1].spec.get("search", {}).get("tolerance") else "the noise"
     reason = f"{subject} stopped after the compute of {spent}, since {gain}, within {bound} of {stop['tolerance']:.2g}."
     if not stop["expected_gain"]:  # so no tolerance is smaller
         return [f"{reason} A `search.trials` above {outcome.most_configurations_in_a_cell:,} goes on."]

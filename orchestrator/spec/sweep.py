@@ -136,7 +136,7 @@ class Spec:
     @property
     def steering(self) -> Steering | None:
         """How its searches are run, as a run stores that. It is None under the defaults of an earlier release."""
-        if not self.searched or self.keeps_earlier_defaults:
+        if self.keeps_earlier_defaults:
             return None
         return Steering(scheduler=self.settings.scheduler.name, open_ended=self.open_ended)
 

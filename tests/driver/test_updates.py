@@ -14,6 +14,7 @@ from orchestrator.core.records import Checkpoint
 from orchestrator.driver import loop
 from orchestrator.spec import edits, loading
 from orchestrator.spec.merging import read_document
+from tests.support.outlooks import halve_gain_with_each_run
 from tests.support.scripted import PATIENCE, driving
 
 
@@ -58,6 +59,20 @@ def test_wanted_trials_go_on_others_pause_and_the_workers_stay(tmp_path):
     results = api.results(str(tmp_path / "s"))
     assert [(x["params"]["params.x"], x["attempts"]) for x in results.trials] == [(4, 1), (1, 1)]
     assert results.outcome.find(jobs[2].id).resume_point
+
+
+def test_an_update_may_let_a_search_stop_by_itself(tmp_path, monkeypatch):
+    halve_gain_with_each_run(monkeypatch, steps=1)
+    search = {"space": {"params.x": {"uniform": [0, 1]}}, "scheduler": "none"}
+    with driving(tmp_path, **search, search={"trials": 50}) as cluster:
+        jobs = running(cluster)
+        answer = cluster.update(**search, search={"tolerance": 2})
+        assert "now searches until more is not worth it" in answer["text"] and "2 running on" in answer["text"]
+        for job in jobs.values():
+            cluster.complete(job, 0.1)
+        cluster.states()
+        assert len(cluster.driver.planner.trials) == 2
+        assert [stop["reason"] for stop in cluster.driver.planner.stops] == ["tolerance"]
 
 
 @pytest.mark.parametrize("paused_by_then", [True, False])

@@ -9,6 +9,7 @@ from orchestrator.core.evaluation import Measurements
 from orchestrator.core.messages import Action, AttemptEnded, Failed, Reported
 from orchestrator.core.records import Checkpoint, Report
 from orchestrator.driver import loop
+from orchestrator.reporting import listing
 from tests.support.evaluated import EVALUATE, TRAINING
 from tests.support.piped import run_chain
 from tests.support.scripted import PATIENCE, driving
@@ -35,6 +36,7 @@ def test_a_failure_is_shown_without_secrets_and_tried_again_by_the_next_run(swee
     failed, _ = run_chain(folder.folder, keys)
     assert failed.status == 1 and "ConnectionError: the judge has refused" in str(Results(failed.results).warnings)
     assert b"made-up" not in stored_bytes(folder.folder / "runs")
+    assert [row["state"] for row in listing.sweeps(str(folder.folder / "runs"))] == ["failed"]
     folder.write("mended", "")
     mended, _ = run_chain(folder.folder, keys)
     winner = mended.results.find("best")
