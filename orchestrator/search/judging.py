@@ -70,6 +70,10 @@ class ReportJudge:
         """Tell whether the trial goes on at this report, whatever its scheduler would say."""
         if not self._is_scheduler_written and self._may_report_only_once(trial):
             return True
+        # A prior's centre and neighbours differ in their rates, which rank otherwise early on than at the end.
+        is_prior_start = trial.spec.point in self._layout.cells[trial.spec.cell].planned.prior_starts
+        if is_prior_start and self._scheduler_kind.prunes:
+            return True
         # A retried trial was allowed this far before it failed, so rivals that came since must not get it pruned here.
         has_passed_before = report.progress <= trial.record.failed_at and not self._scheduler_kind.mutates
         budget_wants_it_finished = trial is self._budget.chosen and self._scheduler_kind.prunes

@@ -114,7 +114,8 @@ class CellPlanner:
         """
         cell = resolved.cell
         size = cell.size()
-        given_starts = [*self._given_starts(resolved), *self._prior_starts(resolved)]
+        prior_starts = self._prior_starts(resolved)
+        given_starts = [*self._given_starts(resolved), *prior_starts]
         first = given_starts[0] if given_starts else self._random_start(cell, size)
         probed = [self._first_allowed(cell, self._draws(cell, probe, MAX_DRAWS_FOR_PROBE)) for probe in cell.probes()]
         if first is None:
@@ -134,7 +135,13 @@ class CellPlanner:
         if self._spec.settings.proxy:  # its first rung tries them, so no full run is owed to them
             given_starts = []
         planned = PlannedCell(
-            cell=cell, starts=starts, first=first, given_starts=given_starts, points=size, priors=resolved.priors
+            cell=cell,
+            starts=starts,
+            first=first,
+            given_starts=given_starts,
+            points=size,
+            priors=resolved.priors,
+            prior_starts=[trial.point for trial in prior_starts],
         )
         planned.set_size(self._spec.settings)
         return _CellPlan(planned=planned, signature=ids)

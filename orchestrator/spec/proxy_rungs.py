@@ -105,7 +105,8 @@ def _conflicts_with_spec(spec: Spec) -> Iterator[str]:
 def _cheaper_values(spec: Spec, origin: Origin) -> list[dict[str, Any]]:
     """Return the dotted keys of each rung: as the spec writes them, or for `auto` as the recipe chooses them."""
     if spec.settings.proxy == "auto":
-        chosen = spec.recipe.cheaper_versions(flatten(spec.cells[0].first.shown()), spec.builder.axes)
+        full_values = flatten(to_plain(spec.cells[0].first.config.model_dump(by_alias=True)))
+        chosen = spec.recipe.cheaper_versions(full_values, spec.builder.axes)
         if not chosen:
             raise SpecError(
                 f"proxy is auto, but the recipe {spec.recipe.name} knows no cheaper version of this trial. "

@@ -38,6 +38,7 @@ class PlannedCell:
     starts: list[Point]  # tried first, in order. A cell without a search has one empty point
     first: TrialSpec
     priors: dict[str, Prior] = field(default_factory=dict)  # of its recommended searches, by the dimension's name
+    prior_starts: list[Point] = field(default_factory=list)  # their centre and neighbours, which run whole
     given_starts: list[TrialSpec] = field(default_factory=list)  # of `search.start` and of its priors
     points: float = 1  # how many distinct configurations it has, which is infinity if an axis is continuous
     size: int = 1  # how many of them it runs, or at most runs if its search is open-ended

@@ -3,7 +3,10 @@
 import pytest
 
 from orchestrator.recipes import registry
+from orchestrator.spec.loading import load
+from orchestrator.spec.proxy_rungs import plan_rungs
 from orchestrator.spec.trials import defaults_of
+from tests.support import samples
 
 MUP = {"model.parametrization": "mup", "model.base_width": 32}
 
@@ -80,3 +83,10 @@ def test_under_mup_the_model_narrows_and_its_heads_divide_it(width, heads, shape
 def test_under_mup_the_run_shortens_where_the_model_cannot_narrow():
     assert rungs("gpt", MUP, axes=["model.width"]) == rungs("gpt", {})
     assert rungs("gpt", MUP | {"model.width": 48, "model.heads": 4}) == rungs("gpt", {})
+
+
+def test_a_length_from_the_environment_is_shortened_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("STEPS", "200")
+    spec = samples.gpt(tmp_path) | {"name": "s", "train": {"duration": "${env:STEPS}"}, "proxy": "auto"}
+    [plan] = plan_rungs(load(spec | {"space": {"optimizer.lr": {"search": "recommended"}}}))
+    assert plan.rung["values"]["train.duration"] == "50 steps"

@@ -5,10 +5,12 @@ import json
 import pytest
 
 from orchestrator.planning.summary import plan_summary
+from orchestrator.recipes.function.recipe import FunctionRecipe
 from orchestrator.recipes.pretrained_size import rough_parameters
 from orchestrator.recipes.prior import Prior
 from orchestrator.spec import writing
 from orchestrator.spec.loading import load
+from tests.support.simulation import Simulation
 
 RATE = {"optimizer.lr": {"search": "recommended"}}
 GPT = {"name": "s", "recipe": "gpt", "data": {"train": "text.txt", "tokenizer": "char"}, "model.heads": 4}
@@ -93,6 +95,17 @@ def test_a_baseline_keeps_the_search_of_its_cell_or_is_one_configuration():
 def test_the_batch_size_of_a_gpt_follows_its_tokens():
     space = {"train.duration": ["100M tokens", "10B tokens"], "train.batch_size": {"search": "recommended"}}
     assert centres(GPT | {"space": space}, "train.batch_size") == [8, 128]
+
+
+@pytest.mark.parametrize("scheduler", ["auto", "asha"])
+def test_the_centre_and_its_neighbours_run_whole(tmp_path, monkeypatch, scheduler):
+    def late_winner(params, step, state):
+        return params["lr"] if step < 9 else -params["lr"]
+
+    monkeypatch.setattr(FunctionRecipe, "priors", lambda self, values: {"params.lr": Prior.around(1, reach=30, step=3)})
+    spec = {"space": {"params.lr": {"search": "recommended"}}, "scheduler": scheduler, "search.trials": 3}
+    trials = Simulation(tmp_path, late_winner).run(spec).trials
+    assert [trial["params"]["params.lr"] for trial in trials if trial["state"] == "completed"] == [3, 1, 0.33]
 
 
 def test_the_stored_spec_keeps_the_form():
