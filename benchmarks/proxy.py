@@ -26,6 +26,7 @@ from orchestrator.spec.proxy_rungs import plan_rungs
 
 AXES = ("lr", "batch_size")
 TOLERANCE = "0.3%"
+MOST_VALUES_CUT = 3
 
 
 class Scale(NamedTuple):
@@ -112,9 +113,17 @@ def nearest_loss(losses, params):
     return losses[min(losses, key=lambda setting: math.dist(map(math.log, setting), wanted))]
 
 
-def space_of(losses, form):
-    """Return axes over a scale's settings, as `choice`s or as `loguniform` ranges."""
-    columns = [sorted(set(values)) for values in zip(*losses, strict=True)]
+def space_of(losses, form, seed):
+    """Return axes over a scale's settings, as `choice`s or as `loguniform` ranges.
+
+    The table's grids are centred on its optima, and a user's are not. So each axis loses a few values at one end.
+    """
+    generator = random.Random(seed)
+    columns = []
+    for column in zip(*losses, strict=True):
+        values = sorted(set(column))
+        cut = generator.randint(-MOST_VALUES_CUT, MOST_VALUES_CUT)
+        columns.append(values[cut:] if cut >= 0 else values[:cut])
     axes = [{"choice": values} if form == "choice" else {"loguniform": [values[0], values[-1]]} for values in columns]
     return {f"params.{name}": axis for name, axis in zip(AXES, axes, strict=True)}
 
@@ -170,7 +179,7 @@ def measure(table, ladder, form, seed, kind="honest"):
             "function": f"{__file__}:main",
             "objective": {"minimize": "loss"},
             "params": {**full._asdict(), **dict.fromkeys(AXES, 1)},
-            "space": space_of(table[full], form),
+            "space": space_of(table[full], form, seed),
             "proxy": [{"params": rung._asdict()} for rung in rungs],
             "search": {"tolerance": TOLERANCE, "seed": seed},
         }

@@ -9,10 +9,10 @@ import numpy
 from orchestrator.core.values import canonical_json
 from orchestrator.search.models.columns import Array
 from orchestrator.search.models.proposals import propose_points
-from orchestrator.search.proxy.surface import Belief, Places, Surface
+from orchestrator.search.proxy.surface import Places, Surface
 from orchestrator.spec.space import Cell, Point
 
-CANDIDATES = 120  # that are drawn at a time. A search with no more than twice as many points is gone through whole
+CANDIDATES = 80  # that are drawn at a time. A search with no more than twice as many points is gone through whole
 LEADERS = 4
 SAMPLES = 400
 JITTER = 1e-6
@@ -39,52 +39,59 @@ class Forecast:
         self._index_of = {name: index for index, name in enumerate(distinct)}
         self._points = list(distinct.values())
         self._rows = encode(self._points)
+        self._sampling_seed = self._generator.getrandbits(32)
         self._is_beyond_a_cliff = surface.is_beyond_a_cliff(self._rows)
-        self._full_size = self._belief(self._rows, [surface.full_size])
 
     def _draw_points(self, cell: Cell, known: Sequence[Point]) -> list[Point]:
         """Return points from all over the cell, and more of them near the predicted optimum."""
         points = [*known, *propose_points(cell, known, self._generator, CANDIDATES)]
-        heights = self._belief(self._encode(points), [self._surface.full_size]).mean
+        heights = self._surface.mean(_places(self._encode(points), [self._surface.full_size]))
         leaders = [points[index] for index in numpy.argsort(heights)[:LEADERS]]
         return points + propose_points(cell, leaders, self._generator, 2 * CANDIDATES)[1::2]
-
-    def _belief(self, rows: Array, levels: Sequence[int]) -> Belief:
-        """Return the belief about all the rows at the first of the levels, followed by all of them at the next."""
-        places = Places(rows=numpy.tile(rows, (len(levels), 1)), levels=numpy.repeat(levels, len(rows)))
-        return self._surface.belief(places)
 
     def _indices(self, points: Sequence[Point]) -> list[int]:
         return [self._index_of[canonical_json(point)] for point in points]
 
-    @cached_property
-    def _regrets(self) -> Array:
-        """Samples of how far each candidate lies above the best one at full size, with a row for each sample."""
-        mean, covariance = self._full_size
+    def _sample_regrets(self, if_jumped: bool) -> Array:
+        """Return samples of how far each candidate lies above the best one at full size, with a row for each."""
+        mean, covariance = self._surface.belief(_places(self._rows, [self._surface.full_size]), if_jumped)
         cholesky = numpy.linalg.cholesky(covariance + JITTER * numpy.eye(len(mean)))
-        normal = numpy.random.default_rng(self._generator.getrandbits(32)).standard_normal((SAMPLES, len(mean)))
+        normal = numpy.random.default_rng(self._sampling_seed).standard_normal((SAMPLES, len(mean)))
         heights = mean + normal @ cholesky.T
         if not self._is_beyond_a_cliff.all():
             heights[:, self._is_beyond_a_cliff] = heights.max()
         return heights - heights.min(axis=1, keepdims=True)
 
+    @cached_property
+    def _regrets(self) -> Array:
+        """The samples for a full size that follows the rungs."""
+        return self._sample_regrets(if_jumped=False)
+
+    @cached_property
+    def _regrets_and_weights(self) -> tuple[Array, Array]:
+        """The samples for both cases, whether the full size follows the rungs or not, with the weight of each."""
+        doubt = self._surface.jump_probability
+        regrets = numpy.vstack([self._regrets, self._sample_regrets(if_jumped=True)])
+        return regrets, numpy.repeat([1 - doubt, doubt], SAMPLES) / SAMPLES
+
     def regret_of_best(self, points: Sequence[Point]) -> float:
         """Return by how much the best of these points is expected to miss the full-size optimum, as a loss."""
-        regret = self._regrets[:, self._indices(points)].min(axis=1).mean()
+        regrets, weights = self._regrets_and_weights
+        regret = weights @ regrets[:, self._indices(points)].min(axis=1)
         return float(regret) * self._surface.unit(self._surface.full_size)
 
     def most_promising(self, tried: Sequence[Point]) -> list[Point]:
         """Return the points in the order of what a full run there would gain, beside the full runs at `tried`."""
-        regrets = self._regrets
+        regrets, weights = self._regrets_and_weights
         if tried:
             regrets = numpy.minimum(regrets, regrets[:, self._indices(tried)].min(axis=1, keepdims=True))
-        order = numpy.lexsort([self._full_size.mean, regrets.mean(axis=0)])
+        order = numpy.lexsort([self._regrets.mean(axis=0), weights @ regrets])
         return [self._points[index] for index in order]
 
     def most_informative(self, level: int, running: Sequence[Point]) -> list[Point]:
         """Return the points in the order of what a trial on this rung would tell of the likely full-size optima."""
         count = len(self._points)
-        mean, covariance = self._belief(self._rows, [level, self._surface.full_size])
+        mean, covariance = self._surface.belief(_places(self._rows, [level, self._surface.full_size]))
         variances = self._surface.trial_variance(level, mean[:count] - mean[:count].min())
         for index in self._indices(running):
             column = covariance[:, index]
@@ -96,3 +103,8 @@ class Forecast:
         information = chances @ with_differences**2 / (covariance.diagonal()[:count] + variances)
         order = numpy.lexsort([-information, self._is_beyond_a_cliff])
         return [self._points[index] for index in order]
+
+
+def _places(rows: Array, levels: Sequence[int]) -> Places:
+    """Return all the rows at the first of the levels, followed by all of them at the next."""
+    return Places(rows=numpy.tile(rows, (len(levels), 1)), levels=numpy.repeat(levels, len(rows)))

@@ -4,7 +4,6 @@ Both classes are a `Guide`. All that they decide follows from the ledgers.
 """
 
 import contextlib
-import itertools
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -25,22 +24,18 @@ from orchestrator.search.models.gaussian_process import one_thread
 from orchestrator.search.outlook import Outlook
 from orchestrator.search.proxy.forecast import Forecast
 from orchestrator.search.proxy.observations import cell_key, final_loss
-from orchestrator.search.proxy.surface import Level, Surface, own_gap
-from orchestrator.search.samplers.sobol import sobol_points
+from orchestrator.search.proxy.surface import Level, Surface
 from orchestrator.search.schedulers.base import Decision
-from orchestrator.spec.space import Cell, Point
+from orchestrator.spec.space import Cell, Point, at_middle
 from orchestrator.spec.sweep import PlannedCell, Spec
 
 FEWEST_RESULTS = 3  # that a surface is fitted to
 CONFIRMING_RUNS = 2  # the predicted optimum and its rival. One run alone cannot show that a proxy misleads
-# These two are probabilities that the full size has little to do with the rungs.
-DOUBTFUL = 0.25  # another full run must settle it
-REFUTED = 0.7
+REFUTED = 0.5  # the probability that the full size has nothing to do with the rungs, above which the proxy is dropped
 # These two are the least and the most of the budget that the rungs leave for the full size.
 LEAST_RESERVE = 0.5
 MOST_RESERVE = 0.9
 DEFAULT_TOLERANCE = 0.15  # as a share of the typical gap between two settings
-SPREAD_POINTS = 64
 
 
 class _Results(NamedTuple):
@@ -73,7 +68,7 @@ class _CellGuide:
 
     @cached_property
     def _cheaper_results(self) -> list[_Results]:
-        """The cell's results on each rung below this sweep whose losses differ at all."""
+        """The cell's results on each rung below this sweep whose losses depend on the settings."""
         key = cell_key(self._cell)
         rungs = []
         for rung in self._spec.ladder.cheaper:
@@ -83,9 +78,19 @@ class _CellGuide:
                 if point is not None:
                     results.points.append(point)
                     results.losses.append(observation.loss)
-            if own_gap(numpy.array(results.losses)):
+            if self._shows_a_surface(results):
                 rungs.append(results)
         return rungs
+
+    def _shows_a_surface(self, results: _Results) -> bool:
+        if len(set(results.losses)) < 2:
+            return False
+        with one_thread():
+            return not self._fit([results]).is_mere_noise()
+
+    def _fit(self, ladder: Sequence[_Results]) -> Surface:
+        levels = [Level(cost, self._encode(points), numpy.array(losses)) for cost, points, losses in ladder]
+        return Surface(levels, axis_count=len(self._cell.dimensions()))
 
     def _own_results(self) -> _Results:
         results = _Results(cost=self._cost, points=[], losses=[])
@@ -104,11 +109,10 @@ class _CellGuide:
         state = (len(self._trials), [results.losses for results in ladder])
         if self._latest and self._latest[0] == state:
             return self._latest[1]
-        levels = [Level(cost, self._encode(points), numpy.array(losses)) for cost, points, losses in ladder]
         known = [point for results in ladder for point in results.points]
         known += [trial.spec.point for trial in self._trials]
         with one_thread():
-            surface = Surface(levels, axis_count=len(self._cell.dimensions()))
+            surface = self._fit(ladder)
             forecast = Forecast(
                 surface=surface,
                 cell=self._cell,
@@ -159,21 +163,14 @@ class RungGuide(_CellGuide):
     def pick(self, open_cell: Cell | None) -> Decision | None:
         if not open_cell or self.room() <= 0 or self._must_leave_the_budget():
             return None
-        starts = () if self._cheaper_results else self._planned.starts
-        own = self._own_results()
-        has_own_surface = len(own.losses) >= FEWEST_RESULTS and own_gap(numpy.array(own.losses)) > 0
-        if not self._cheaper_results and not has_own_surface:
-            return Decision(points=(*starts, *self._spread_points))
+        starts = [] if self._cheaper_results else [trial.point for trial in self._planned.given_starts]
         full_size = _Results(cost=1.0, points=[], losses=[])
-        forecast = self._assess([*self._cheaper_results, own, full_size]).forecast
+        forecast = self._assess([*self._cheaper_results, self._own_results(), full_size]).forecast
         with one_thread():
             points = forecast.most_informative(level=len(self._cheaper_results), running=self._running_points())
+        if not self._trials and not self._cheaper_results:
+            starts.append(self._cell.draw(at_middle()))
         return Decision(points=(*starts, *points))
-
-    @cached_property
-    def _spread_points(self) -> list[Point]:
-        """Points that are spread evenly over the cell, for as long as there is no surface to go by."""
-        return list(itertools.islice(sobol_points(self._cell, self._spec.settings.search.seed), SPREAD_POINTS))
 
     def _must_leave_the_budget(self) -> bool:
         """Tell whether another trial would leave too little of the budget for one full run in each cell."""
@@ -197,20 +194,12 @@ class FullSizeGuide(_CellGuide):
 
     @property
     def steers(self) -> bool:
-        return self._is_informed and not self._is_dropped
+        return bool(self._cheaper_results) and not self._is_dropped
 
     @property
     def _is_dropped(self) -> bool:
         notes = (note for trial in self._trials for note in self._notes.get(trial.record.id, []))
         return bool(drop_reasons(notes, self._spec.ladder.rungs))
-
-    @cached_property
-    def _is_informed(self) -> bool:
-        """Whether the losses on some rung depend on the settings."""
-        if sum(len(results.losses) for results in self._cheaper_results) < FEWEST_RESULTS:
-            return False
-        surface = self._assess([*self._cheaper_results, _Results(cost=1.0, points=[], losses=[])]).surface
-        return not all(surface.is_mere_noise(level) for level in range(surface.full_size))
 
     def review(self) -> Note | None:
         reason = self._reason_to_drop() if self._trials and not self._is_dropped else None
@@ -220,7 +209,7 @@ class FullSizeGuide(_CellGuide):
 
     def _reason_to_drop(self) -> str | None:
         """Return why the proxy is of no use in this cell, to follow "since", or None if it still is."""
-        if not self._is_informed:
+        if not self._cheaper_results:
             return "its scores do not show which settings are better"
         objectives = self._spec.settings.objective
         ended = [trial for trial in self._trials if not trial.active]
@@ -229,7 +218,7 @@ class FullSizeGuide(_CellGuide):
         losses = self._own_results().losses
         if len(ended) >= CONFIRMING_RUNS and min(losses, default=math.inf) == math.inf:
             return "its choices gave no score at full size"
-        if len(losses) >= CONFIRMING_RUNS and self._assessment().surface.jump_probability() > REFUTED:
+        if len(losses) >= CONFIRMING_RUNS and self._assessment().surface.jump_probability > REFUTED:
             return "the full-size trials did not score as it predicted"
         return None
 
@@ -254,7 +243,7 @@ class FullSizeGuide(_CellGuide):
         if len(own.losses) < CONFIRMING_RUNS or best_loss == math.inf:
             return Outlook(spent_runs=len(self._trials))
         surface, forecast = self._assessment()
-        is_trusted = surface.jump_probability() < DOUBTFUL and not self._reason_to_drop()
+        is_trusted = not self._reason_to_drop()
         with one_thread():
             expected_gain = forecast.regret_of_best(own.points) if is_trusted else None
         noise = max(surface.noise(surface.full_size - 1), DEFAULT_TOLERANCE) * surface.unit(surface.full_size)

@@ -2,18 +2,20 @@
 
 It is one Gaussian process. All levels share a bowl with some roughness. Moving a bowl's optimum only tilts it, so each
 level adds a tilt: one part grows steadily with the logarithm of the cost, which extrapolates the drift with shrinkage,
-and one part wanders. A level may also "jump", which means that it has little to do with the levels below it.
+and one part wanders. A level may also "jump", which means that it has nothing to do with the levels below it.
 
 Each level's losses are measured from its best one, in a unit of its own. So the objective's units do not matter.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy
-from scipy import linalg
+from scipy import linalg, special
 from scipy.spatial import distance
 
 from orchestrator.search.models.columns import Array
@@ -29,10 +31,11 @@ OFFSET = 10.0
 OPTIMUM_SPREAD = 0.25
 STEADY_DRIFT = 0.05  # for each factor of e in cost
 WANDERING_DRIFT = 0.04  # for the first factor of e, and growing with the root
-JUMP_PROBABILITY = 0.15
+JUMP_PROBABILITY = 0.1
+NOISE_PROBABILITY = 0.1  # that a rung's losses are mere noise
+NOISE_SPREADS = (0.3, 0.6, 1.2)  # of such losses, in gaps
 
-NOISES = (0.03, 0.08, 0.2, 0.6)
-NOISE_PROBABILITIES = (0.3, 0.45, 0.2, 0.05)
+NOISE_PROBABILITIES = {0.03: 0.3, 0.08: 0.45, 0.2: 0.2, 0.5: 0.05}  # by the standard deviation of a good trial
 UNIT_FACTORS = (0.25, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0)
 UNIT_SPREAD = 0.5  # of the logarithm of a unit, around that of the level below
 # Only the neighbourhood of the optimum matters, so a trial counts for less the worse it is.
@@ -110,26 +113,29 @@ class Surface:
         """Return the standard deviation of a good trial's height at a level."""
         return self._fit.noises[level]
 
-    def is_mere_noise(self, level: int) -> bool:
-        """Tell whether a level's losses have nothing to do with the positions of its trials."""
-        return self.noise(level) == NOISES[-1]
+    def is_mere_noise(self) -> bool:
+        """Tell whether the losses have nothing to do with the trials' positions. This needs a model of one level."""
+        heights = self._heights_in_gaps
+        as_noise = []
+        for spread in NOISE_SPREADS:
+            variances = spread**2 + _doubt(heights) ** 2
+            as_noise.append(_log_density(*_whiten(OFFSET**2 + numpy.diag(variances), heights)))
+        return max(as_noise) + _log_odds(NOISE_PROBABILITY) > self._log_likelihood(self._fit)
 
+    @cached_property
     def jump_probability(self) -> float:
-        """Return the probability that the full size has little to do with the rungs, given its trials."""
-        log_posteriors = {
-            jumps: numpy.logaddexp.reduce(
-                [
-                    self._log_posterior(fit)
-                    for fit in self._alternatives(self._fit.with_value("jumps", self.full_size, jumps), self.full_size)
-                    if fit.jumps[self.full_size] == jumps
-                ]
-            )
-            for jumps in (False, True)
-        }
-        return float(numpy.exp(log_posteriors[True] - numpy.logaddexp(*log_posteriors.values())))
+        """The probability that the full size has nothing to do with the rungs, given its trials."""
+
+        def log_evidence(jumps: bool) -> float:
+            fits = self._other_units(self._fit.with_value("jumps", self.full_size, jumps), self.full_size)
+            return float(special.logsumexp([self._log_posterior(fit) for fit in fits]))
+
+        return float(special.expit(log_evidence(True) - log_evidence(False)))
 
     def is_beyond_a_cliff(self, rows: Array) -> Array:
         """Tell for each position whether the nearest trial, of any level, diverged or came out as badly."""
+        if not len(self._observed.rows):
+            return numpy.zeros(len(rows), bool)
         nearest = distance.cdist(rows, self._observed.rows).argmin(axis=1)
         return self._heights_in_gaps[nearest] >= WORST_HEIGHT
 
@@ -138,9 +144,15 @@ class Surface:
         factor = self._fit.unit_factors[level]
         return self.noise(level) ** 2 + (_doubt(heights * factor) / factor) ** 2
 
-    def belief(self, asked: Places) -> Belief:
-        """Return the posterior of the heights at some places."""
-        fit = self._fit
+    def mean(self, asked: Places) -> Array:
+        """Return the predicted heights of some places, given that the full size follows the rungs."""
+        cholesky, residuals = self._solve(self._fit)
+        weights = linalg.solve_triangular(cholesky.T, residuals)
+        return self._bowl(asked.rows) + self._covariance(asked, self._observed, self._fit.jumps) @ weights
+
+    def belief(self, asked: Places, if_jumped: bool = False) -> Belief:
+        """Return the posterior of the heights at some places, given that the full size follows the rungs or not."""
+        fit = self._fit.with_value("jumps", self.full_size, if_jumped)
         cholesky, residuals = self._solve(fit)
         explained = linalg.solve_triangular(cholesky, self._covariance(self._observed, asked, fit.jumps), lower=True)
         return Belief(
@@ -162,12 +174,13 @@ class Surface:
         shape = (CURVATURE_SPREAD * self._curvature * products) ** 2 + OPTIMUM_SPREAD**2 * tilt + ROUGHNESS**2 * rough
 
         lower_level = numpy.minimum.outer(left.levels, right.levels)
-        shapes_in_common = 1 + numpy.cumsum(jumps)[lower_level]
         steady = STEADY_DRIFT**2 * numpy.outer(self._log_costs[left.levels], self._log_costs[right.levels])
         wandering = WANDERING_DRIFT**2 * self._log_costs[lower_level]
         is_same_level = numpy.equal.outer(left.levels, right.levels)
         own = numpy.where(is_same_level, OFFSET**2 + OWN_ROUGHNESS**2 * rough, 0)
-        return shapes_in_common * shape + (steady + wandering) * tilt + own
+        jumps_below = numpy.cumsum(jumps)
+        are_related = numpy.equal.outer(jumps_below[left.levels], jumps_below[right.levels])
+        return numpy.where(are_related, shape + (steady + wandering) * tilt, 0) + own
 
     # Fitting
 
@@ -178,45 +191,59 @@ class Surface:
             self._covariance_by_jumps[fit.jumps] = self._covariance(observed, observed, fit.jumps)
         factors = numpy.array(fit.unit_factors)[observed.levels]
         variances = numpy.array(fit.noises)[observed.levels] ** 2 + (_doubt(self._heights_in_gaps) / factors) ** 2
-        cholesky = numpy.linalg.cholesky(self._covariance_by_jumps[fit.jumps] + numpy.diag(variances))
         residuals = self._heights_in_gaps / factors - self._bowl(observed.rows)
-        return cholesky, linalg.solve_triangular(cholesky, residuals, lower=True, check_finite=False)
+        return _whiten(self._covariance_by_jumps[fit.jumps] + numpy.diag(variances), residuals)
+
+    def _log_likelihood(self, fit: _Fit) -> float:
+        """Return the log density of the trials' heights in gaps, up to a constant."""
+        # Each level's offset takes up one of its trials, whatever its unit is.
+        informative_trials = [max(len(level.losses) - 1, 0) for level in self._levels]
+        return _log_density(*self._solve(fit)) - float(numpy.log(fit.unit_factors) @ informative_trials)
 
     def _log_posterior(self, fit: _Fit) -> float:
         """Return how well some parameters explain the trials, up to a constant."""
-        cholesky, residuals = self._solve(fit)
-        log_factors = numpy.log(fit.unit_factors)
-        # Each level's offset takes up one of its trials, whatever its unit is.
-        informative_trials = [max(len(level.losses) - 1, 0) for level in self._levels]
-        likelihood = -(residuals @ residuals) / 2 - numpy.log(cholesky.diagonal()).sum()
-        likelihood -= log_factors @ informative_trials
-        prior = -((numpy.diff(log_factors, prepend=0) / UNIT_SPREAD) ** 2).sum() / 2
-        prior += sum(math.log(NOISE_PROBABILITIES[NOISES.index(noise)]) for noise in fit.noises)
-        prior += sum(fit.jumps) * math.log(JUMP_PROBABILITY / (1 - JUMP_PROBABILITY))
-        return float(likelihood + prior)
+        factors_below = (1.0, *fit.unit_factors[:-1])
+        log_prior = sum(fit.jumps) * _log_odds(JUMP_PROBABILITY)
+        for factor, factor_below, noise in zip(fit.unit_factors, factors_below, fit.noises, strict=True):
+            log_prior += math.log(NOISE_PROBABILITIES[noise]) - (math.log(factor / factor_below) / UNIT_SPREAD) ** 2 / 2
+        return self._log_likelihood(fit) + log_prior
 
-    def _alternatives(self, fit: _Fit, level: int) -> Iterator[_Fit]:
+    def _other_units(self, fit: _Fit, level: int) -> Iterator[_Fit]:
         """Yield the fits that differ from this one in the unit of one level."""
         for factor in UNIT_FACTORS:
             yield fit.with_value("unit_factors", level, factor)
 
     def _best_fit(self) -> _Fit:
-        """Return the likeliest parameters that a few rounds of changing one at a time can find."""
+        """Return the likeliest parameters that a few rounds of changing one at a time can find.
+
+        The full size is taken not to jump. `jump_probability` weighs that against the alternative.
+        """
         count = len(self._levels)
-        fit = _Fit(unit_factors=(1.0,) * count, noises=(NOISES[1],) * count, jumps=(False,) * count)
-        for _ in range(FITTING_ROUNDS):
+        usual_noise = max(NOISE_PROBABILITIES, key=NOISE_PROBABILITIES.__getitem__)
+        starts = [_Fit((factor,) * count, (usual_noise,) * count, (False,) * count) for factor in UNIT_FACTORS]
+        fit = max(starts, key=self._log_posterior)
+        for _, level in itertools.product(range(FITTING_ROUNDS), range(count)):
+            if 0 < level < self.full_size:
+                fit = max((fit.with_value("jumps", level, jumps) for jumps in (False, True)), key=self._log_posterior)
             fit = max(
-                (dataclasses.replace(fit, unit_factors=(factor,) * count) for factor in UNIT_FACTORS),
-                key=self._log_posterior,
+                (fit.with_value("noises", level, noise) for noise in NOISE_PROBABILITIES), key=self._log_posterior
             )
-            for level in range(count):
-                fit = max(self._alternatives(fit, level), key=self._log_posterior)
-                fit = max((fit.with_value("noises", level, noise) for noise in NOISES), key=self._log_posterior)
-                if level:
-                    fit = max(
-                        (fit.with_value("jumps", level, jumps) for jumps in (False, True)), key=self._log_posterior
-                    )
+            fit = max(self._other_units(fit, level), key=self._log_posterior)
         return fit
+
+
+def _whiten(covariance: Array, residuals: Array) -> tuple[Array, Array]:
+    """Return the Cholesky factor of a covariance, and some residuals as whitened by it."""
+    cholesky = numpy.linalg.cholesky(covariance)
+    return cholesky, linalg.solve_triangular(cholesky, residuals, lower=True, check_finite=False)
+
+
+def _log_density(cholesky: Array, whitened: Array) -> float:
+    return float(-(whitened @ whitened) / 2 - numpy.log(cholesky.diagonal()).sum())
+
+
+def _log_odds(probability: float) -> float:
+    return math.log(probability / (1 - probability))
 
 
 def own_gap(losses: Array) -> float:
