@@ -68,24 +68,31 @@ class Forecast:
         return self._sample_regrets(if_jumped=False)
 
     @cached_property
-    def _regrets_and_weights(self) -> tuple[Array, Array]:
-        """The samples for both cases, whether the full size follows the rungs or not, with the weight of each."""
-        doubt = self._surface.jump_probability
-        regrets = numpy.vstack([self._regrets, self._sample_regrets(if_jumped=True)])
-        return regrets, numpy.repeat([1 - doubt, doubt], SAMPLES) / SAMPLES
+    def _regrets_if_jumped(self) -> Array:
+        """The samples for a full size that has nothing to do with the rungs."""
+        return self._sample_regrets(if_jumped=True)
+
+    def _regrets_of_best(self, regrets: Array, points: Sequence[Point]) -> Array:
+        """Return the regret of the best of some points in each sample, as a column. It is infinite for no points."""
+        return regrets[:, self._indices(points)].min(axis=1, keepdims=True, initial=numpy.inf)
 
     def regret_of_best(self, points: Sequence[Point]) -> float:
-        """Return by how much the best of these points is expected to miss the full-size optimum, as a loss."""
-        regrets, weights = self._regrets_and_weights
-        regret = weights @ regrets[:, self._indices(points)].min(axis=1)
+        """Return by how much the best of these points probably misses the full-size optimum, as a loss.
+
+        That is the median if the proxy holds, to which the risk that it does not is added in full.
+        """
+        doubt = self._surface.jump_probability
+        regret = (1 - doubt) * numpy.median(self._regrets_of_best(self._regrets, points))
+        regret += doubt * self._regrets_of_best(self._regrets_if_jumped, points).mean()
         return float(regret) * self._surface.unit(self._surface.full_size)
 
     def most_promising(self, tried: Sequence[Point]) -> list[Point]:
         """Return the points in the order of what a full run there would gain, beside the full runs at `tried`."""
-        regrets, weights = self._regrets_and_weights
-        if tried:
-            regrets = numpy.minimum(regrets, regrets[:, self._indices(tried)].min(axis=1, keepdims=True))
-        order = numpy.lexsort([self._regrets.mean(axis=0), weights @ regrets])
+        doubt = self._surface.jump_probability
+        regrets_afterwards = numpy.zeros(len(self._points))
+        for weight, regrets in ((1 - doubt, self._regrets), (doubt, self._regrets_if_jumped)):
+            regrets_afterwards += weight * numpy.minimum(regrets, self._regrets_of_best(regrets, tried)).mean(axis=0)
+        order = numpy.lexsort([self._regrets.mean(axis=0), regrets_afterwards])
         return [self._points[index] for index in order]
 
     def most_informative(self, level: int, running: Sequence[Point]) -> list[Point]:

@@ -31,7 +31,7 @@ from orchestrator.spec.sweep import PlannedCell, Spec
 
 FEWEST_RESULTS = 3  # that a surface is fitted to
 CONFIRMING_RUNS = 2  # the predicted optimum and its rival. One run alone cannot show that a proxy misleads
-REFUTED = 0.5  # the probability that the full size has nothing to do with the rungs, above which the proxy is dropped
+REFUTED = 0.8  # the probability that the full size has nothing to do with the rungs, above which the proxy is dropped
 # These two are the least and the most of the budget that the rungs leave for the full size.
 LEAST_RESERVE = 0.5
 MOST_RESERVE = 0.9

@@ -8,9 +8,8 @@ Each level's losses are measured from its best one, in a unit of its own. So the
 """
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -36,6 +35,7 @@ NOISE_PROBABILITY = 0.1  # that a rung's losses are mere noise
 NOISE_SPREADS = (0.3, 0.6, 1.2)  # of such losses, in gaps
 
 NOISE_PROBABILITIES = {0.03: 0.3, 0.08: 0.45, 0.2: 0.2, 0.5: 0.05}  # by the standard deviation of a good trial
+RELEVANCE_PROBABILITIES = {0.02: 0.1, 0.2: 0.2, 1.0: 0.5, 3.0: 0.2}
 UNIT_FACTORS = (0.25, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0)
 UNIT_SPREAD = 0.5  # of the logarithm of a unit, around that of the level below
 # Only the neighbourhood of the optimum matters, so a trial counts for less the worse it is.
@@ -69,15 +69,16 @@ class Belief(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Fit:
-    """The model's free parameters. Each holds one value for each level."""
+    """The model's free parameters. The first holds a value for each column, and the others one for each level."""
 
+    relevances: tuple[float, ...]  # by which the curvature along a column differs from the usual one
     unit_factors: tuple[float, ...]  # by which a level's unit differs from its gap
     noises: tuple[float, ...]
     jumps: tuple[bool, ...]
 
-    def with_value(self, name: str, level: int, value: float) -> "_Fit":
+    def with_value(self, name: str, index: int, value: float) -> "_Fit":
         values = list(getattr(self, name))
-        values[level] = value
+        values[index] = value
         return dataclasses.replace(self, **{name: tuple(values)})
 
 
@@ -102,7 +103,7 @@ class Surface:
         self._gaps = _gaps(levels)
         heights = [_heights(level.losses, gap) for level, gap in zip(levels, self._gaps, strict=True)]
         self._heights_in_gaps = numpy.concatenate(heights)
-        self._covariance_by_jumps: dict[tuple[bool, ...], Array] = {}
+        self._known_covariances: dict[object, Array] = {}
         self._fit = self._best_fit()
 
     def unit(self, level: int) -> float:
@@ -127,8 +128,9 @@ class Surface:
         """The probability that the full size has nothing to do with the rungs, given its trials."""
 
         def log_evidence(jumps: bool) -> float:
-            fits = self._other_units(self._fit.with_value("jumps", self.full_size, jumps), self.full_size)
-            return float(special.logsumexp([self._log_posterior(fit) for fit in fits]))
+            fit = self._fit.with_value("jumps", self.full_size, jumps)
+            fits = (fit.with_value("unit_factors", self.full_size, factor) for factor in UNIT_FACTORS)
+            return float(special.logsumexp(list(map(self._log_posterior, fits))))
 
         return float(special.expit(log_evidence(True) - log_evidence(False)))
 
@@ -148,28 +150,32 @@ class Surface:
         """Return the predicted heights of some places, given that the full size follows the rungs."""
         cholesky, residuals = self._solve(self._fit)
         weights = linalg.solve_triangular(cholesky.T, residuals)
-        return self._bowl(asked.rows) + self._covariance(asked, self._observed, self._fit.jumps) @ weights
+        return self._bowl(asked.rows, self._fit) + self._covariance(asked, self._observed, self._fit) @ weights
 
     def belief(self, asked: Places, if_jumped: bool = False) -> Belief:
         """Return the posterior of the heights at some places, given that the full size follows the rungs or not."""
         fit = self._fit.with_value("jumps", self.full_size, if_jumped)
         cholesky, residuals = self._solve(fit)
-        explained = linalg.solve_triangular(cholesky, self._covariance(self._observed, asked, fit.jumps), lower=True)
+        explained = linalg.solve_triangular(cholesky, self._covariance(self._observed, asked, fit), lower=True)
         return Belief(
-            mean=self._bowl(asked.rows) + explained.T @ residuals,
-            covariance=self._covariance(asked, asked, fit.jumps) - explained.T @ explained,
+            mean=self._bowl(asked.rows, fit) + explained.T @ residuals,
+            covariance=self._covariance(asked, asked, fit) - explained.T @ explained,
         )
 
     # The prior
 
-    def _bowl(self, rows: Array) -> Array:
-        return self._curvature * ((rows - 0.5) ** 2).sum(axis=1)
+    def _bowl(self, rows: Array, fit: _Fit) -> Array:
+        return self._curvature * (rows - 0.5) ** 2 @ fit.relevances
 
-    def _covariance(self, left: Places, right: Places, jumps: Sequence[bool]) -> Array:
+    def _covariance(self, left: Places, right: Places, fit: _Fit) -> Array:
         """Return the prior covariance of each place of `left` with each of `right`."""
-        products = (left.rows - 0.5) @ (right.rows - 0.5).T
-        tilt = (2 * self._curvature) ** 2 * products  # the covariance that comes of moving the optimum by a whole axis
-        apart = math.sqrt(5) * distance.cdist(left.rows, right.rows) / self._length
+        stretch = numpy.sqrt(fit.relevances)
+        left_rows = (left.rows - 0.5) * stretch
+        right_rows = (right.rows - 0.5) * stretch
+        products = left_rows @ right_rows.T
+        # This is the covariance that comes of moving the optimum by a whole axis.
+        tilt = (2 * self._curvature) ** 2 * (left_rows * fit.relevances) @ right_rows.T
+        apart = math.sqrt(5) * distance.cdist(left_rows, right_rows) / self._length
         rough = (1 + apart + apart**2 / 3) * numpy.exp(-apart)  # Matérn 5/2
         shape = (CURVATURE_SPREAD * self._curvature * products) ** 2 + OPTIMUM_SPREAD**2 * tilt + ROUGHNESS**2 * rough
 
@@ -178,7 +184,7 @@ class Surface:
         wandering = WANDERING_DRIFT**2 * self._log_costs[lower_level]
         is_same_level = numpy.equal.outer(left.levels, right.levels)
         own = numpy.where(is_same_level, OFFSET**2 + OWN_ROUGHNESS**2 * rough, 0)
-        jumps_below = numpy.cumsum(jumps)
+        jumps_below = numpy.cumsum(fit.jumps)
         are_related = numpy.equal.outer(jumps_below[left.levels], jumps_below[right.levels])
         return numpy.where(are_related, shape + (steady + wandering) * tilt, 0) + own
 
@@ -187,12 +193,13 @@ class Surface:
     def _solve(self, fit: _Fit) -> tuple[Array, Array]:
         """Return the Cholesky factor of the trials' covariance, and their residuals as whitened by it."""
         observed = self._observed
-        if fit.jumps not in self._covariance_by_jumps:
-            self._covariance_by_jumps[fit.jumps] = self._covariance(observed, observed, fit.jumps)
+        shape = (fit.relevances, fit.jumps)
+        if shape not in self._known_covariances:
+            self._known_covariances[shape] = self._covariance(observed, observed, fit)
         factors = numpy.array(fit.unit_factors)[observed.levels]
         variances = numpy.array(fit.noises)[observed.levels] ** 2 + (_doubt(self._heights_in_gaps) / factors) ** 2
-        residuals = self._heights_in_gaps / factors - self._bowl(observed.rows)
-        return _whiten(self._covariance_by_jumps[fit.jumps] + numpy.diag(variances), residuals)
+        residuals = self._heights_in_gaps / factors - self._bowl(observed.rows, fit)
+        return _whiten(self._known_covariances[shape] + numpy.diag(variances), residuals)
 
     def _log_likelihood(self, fit: _Fit) -> float:
         """Return the log density of the trials' heights in gaps, up to a constant."""
@@ -204,14 +211,10 @@ class Surface:
         """Return how well some parameters explain the trials, up to a constant."""
         factors_below = (1.0, *fit.unit_factors[:-1])
         log_prior = sum(fit.jumps) * _log_odds(JUMP_PROBABILITY)
+        log_prior += sum(math.log(RELEVANCE_PROBABILITIES[relevance]) for relevance in fit.relevances)
         for factor, factor_below, noise in zip(fit.unit_factors, factors_below, fit.noises, strict=True):
             log_prior += math.log(NOISE_PROBABILITIES[noise]) - (math.log(factor / factor_below) / UNIT_SPREAD) ** 2 / 2
         return self._log_likelihood(fit) + log_prior
-
-    def _other_units(self, fit: _Fit, level: int) -> Iterator[_Fit]:
-        """Yield the fits that differ from this one in the unit of one level."""
-        for factor in UNIT_FACTORS:
-            yield fit.with_value("unit_factors", level, factor)
 
     def _best_fit(self) -> _Fit:
         """Return the likeliest parameters that a few rounds of changing one at a time can find.
@@ -219,16 +222,24 @@ class Surface:
         The full size is taken not to jump. `jump_probability` weighs that against the alternative.
         """
         count = len(self._levels)
-        usual_noise = max(NOISE_PROBABILITIES, key=NOISE_PROBABILITIES.__getitem__)
-        starts = [_Fit((factor,) * count, (usual_noise,) * count, (False,) * count) for factor in UNIT_FACTORS]
+        columns = self._observed.rows.shape[1]
+        usual = _Fit(
+            relevances=(1.0,) * columns,
+            unit_factors=(1.0,) * count,
+            noises=(max(NOISE_PROBABILITIES, key=NOISE_PROBABILITIES.__getitem__),) * count,
+            jumps=(False,) * count,
+        )
+        starts = (dataclasses.replace(usual, unit_factors=(factor,) * count) for factor in UNIT_FACTORS)
         fit = max(starts, key=self._log_posterior)
-        for _, level in itertools.product(range(FITTING_ROUNDS), range(count)):
-            if 0 < level < self.full_size:
-                fit = max((fit.with_value("jumps", level, jumps) for jumps in (False, True)), key=self._log_posterior)
-            fit = max(
-                (fit.with_value("noises", level, noise) for noise in NOISE_PROBABILITIES), key=self._log_posterior
-            )
-            fit = max(self._other_units(fit, level), key=self._log_posterior)
+        choices: list[tuple[str, Iterable[int], Collection[float]]] = [
+            ("jumps", range(1, self.full_size), (False, True)),
+            ("relevances", range(columns), RELEVANCE_PROBABILITIES),
+            ("noises", range(count), NOISE_PROBABILITIES),
+            ("unit_factors", range(count), UNIT_FACTORS),
+        ]
+        for name, indices, values in choices * FITTING_ROUNDS:
+            for index in indices:
+                fit = max((fit.with_value(name, index, value) for value in values), key=self._log_posterior)
         return fit
 
 
