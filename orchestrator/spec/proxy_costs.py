@@ -13,10 +13,9 @@ from orchestrator.recipes.size_model import SizeModel
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.training import durations
 
-RUNS_FOR_ALL_RUNGS = 1.9  # in each cell, in full runs
+RUNS_FOR_ALL_RUNGS = 1.8  # in each cell, in full runs
 OVERHEAD = 0.01  # what it takes to start and evaluate any trial, in full runs
 ASSUMED_STEP = 4  # where nothing tells, each rung is taken to be so many times cheaper than the next
-FEWEST_LATER_TRIALS = 3
 
 
 def relative_cost(cheap: TrialSpec, full: TrialSpec, keys: Collection[str], steps_below_full: int) -> float:
@@ -63,18 +62,21 @@ def _ratio(cheap: Any, full: Any) -> float:
     return 1.0
 
 
+def _fewest_trials(axis_count: int, is_first_rung: bool) -> int:
+    """Return the trials that a rung gets whatever it costs. The first must find a slope on each axis and a bend."""
+    return axis_count + 3 if is_first_rung else 3
+
+
 def trial_counts(costs: Sequence[float], axis_count: int) -> list[int]:
     """Return the most trials that each rung runs in a cell with so many searched axes.
 
-    The rungs get equal compute, and what one cannot use goes to those after it. Whatever it costs, the first has enough
-    trials to find a slope on each axis.
+    The rungs get equal compute, and what one cannot use goes to those after it.
     """
     most_trials = 8 + 4 * axis_count
     runs_left = RUNS_FOR_ALL_RUNGS
     counts = []
     for index, cost in enumerate(costs):
-        fewest_trials = FEWEST_LATER_TRIALS if index else axis_count + 3
         affordable = math.floor(runs_left / (len(costs) - index) / (cost + OVERHEAD))
-        counts.append(min(max(affordable, fewest_trials), most_trials))
+        counts.append(min(max(affordable, _fewest_trials(axis_count, is_first_rung=index == 0)), most_trials))
         runs_left -= counts[-1] * (cost + OVERHEAD)
     return counts

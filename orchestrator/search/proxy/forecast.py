@@ -1,8 +1,10 @@
 """Turns the fitted surface into what a search asks: where the full-size optimum lies, and which trial to run next."""
 
+import math
 import random
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy
 
@@ -16,6 +18,13 @@ CANDIDATES = 80  # that are drawn at a time. A search with no more than twice as
 LEADERS = 4
 SAMPLES = 400
 JITTER = 1e-6
+
+
+class Lesson(NamedTuple):
+    """What one more trial on a rung could teach."""
+
+    points: list[Point]  # the most informative first
+    size: float  # by about how much the first would change the predicted gaps between the likely optima, as a loss
 
 
 class Forecast:
@@ -95,8 +104,8 @@ class Forecast:
         order = numpy.lexsort([self._regrets.mean(axis=0), regrets_afterwards])
         return [self._points[index] for index in order]
 
-    def most_informative(self, level: int, running: Sequence[Point]) -> list[Point]:
-        """Return the points in the order of what a trial on this rung would tell of the likely full-size optima."""
+    def most_informative(self, level: int, running: Sequence[Point]) -> Lesson:
+        """Return what a trial on this rung would tell of the likely full-size optima, beside those that run."""
         count = len(self._points)
         mean, covariance = self._surface.belief(_places(self._rows, [level, self._surface.full_size]))
         variances = self._surface.trial_variance(level, mean[:count] - mean[:count].min())
@@ -109,7 +118,10 @@ class Forecast:
         with_differences = with_full_size - chances @ with_full_size
         information = chances @ with_differences**2 / (covariance.diagonal()[:count] + variances)
         order = numpy.lexsort([-information, self._is_beyond_a_cliff])
-        return [self._points[index] for index in order]
+        return Lesson(
+            points=[self._points[index] for index in order],
+            size=math.sqrt(information[order[0]]) * self._surface.unit(level),
+        )
 
 
 def _places(rows: Array, levels: Sequence[int]) -> Places:

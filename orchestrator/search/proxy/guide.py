@@ -16,25 +16,27 @@ from orchestrator.core.history import History
 from orchestrator.core.proxy import drop_facts, drop_reasons
 from orchestrator.core.records import Note
 from orchestrator.core.scoring.standing import score_trial
+from orchestrator.core.scoring.tolerance import in_units
 from orchestrator.search.budget.policy import Budget
 from orchestrator.search.candidate import Candidate
 from orchestrator.search.models.columns import Array
 from orchestrator.search.models.encoder import Encoder
 from orchestrator.search.models.gaussian_process import one_thread
 from orchestrator.search.outlook import Outlook
-from orchestrator.search.proxy.forecast import Forecast
+from orchestrator.search.proxy.forecast import Forecast, Lesson
 from orchestrator.search.proxy.observations import cell_key, final_loss
-from orchestrator.search.proxy.surface import Level, Surface
+from orchestrator.search.proxy.surface import Level, Surface, own_gap
 from orchestrator.search.schedulers.base import Decision
 from orchestrator.spec.space import Cell, Point, at_middle
 from orchestrator.spec.sweep import PlannedCell, Spec
 
-FEWEST_RESULTS = 3  # that a surface is fitted to
+RESULTS_TO_JUDGE = 7  # and one more for each axis. Fewer cannot show that a rung is mere noise, or that it is done
 CONFIRMING_RUNS = 2  # the predicted optimum and its rival. One run alone cannot show that a proxy misleads
 REFUTED = 0.8  # the probability that the full size has nothing to do with the rungs, above which the proxy is dropped
 # These two are the least and the most of the budget that the rungs leave for the full size.
 LEAST_RESERVE = 0.5
 MOST_RESERVE = 0.9
+SMALLEST_LESSON = 0.15  # that another trial on a rung is run for, as a share of the tolerance
 DEFAULT_TOLERANCE = 0.15  # as a share of the typical gap between two settings
 
 
@@ -63,6 +65,7 @@ class _CellGuide:
         self._cell = planned.cell
         self._trials = trials
         self._cost = cost
+        self._results_to_judge = RESULTS_TO_JUDGE + len(planned.cell.dimensions())
         self._encoder = Encoder([planned.cell])
         self._latest: tuple[object, _Assessment] | None = None
 
@@ -85,6 +88,8 @@ class _CellGuide:
     def _shows_a_surface(self, results: _Results) -> bool:
         if len(set(results.losses)) < 2:
             return False
+        if len(results.losses) < self._results_to_judge:
+            return True
         with one_thread():
             return not self._fit([results]).is_mere_noise()
 
@@ -157,7 +162,7 @@ class RungGuide(_CellGuide):
         return Outlook(spent_runs=self._cost * len(self._trials))
 
     def room(self) -> int:
-        most_at_once = max(self._planned.size // 2, FEWEST_RESULTS)  # so that later trials learn from earlier ones
+        most_at_once = max(self._planned.size // 2, 2)  # so that later trials learn from earlier ones
         return most_at_once - len(self._running_points())
 
     def pick(self, open_cell: Cell | None) -> Decision | None:
@@ -165,12 +170,24 @@ class RungGuide(_CellGuide):
             return None
         starts = [] if self._cheaper_results else [trial.point for trial in self._planned.given_starts]
         full_size = _Results(cost=1.0, points=[], losses=[])
-        forecast = self._assess([*self._cheaper_results, self._own_results(), full_size]).forecast
+        own = self._own_results()
+        level = len(self._cheaper_results)
+        surface, forecast = self._assess([*self._cheaper_results, own, full_size])
         with one_thread():
-            points = forecast.most_informative(level=len(self._cheaper_results), running=self._running_points())
+            lesson = forecast.most_informative(level, self._running_points())
+        if self._is_not_worth_learning(lesson, own, surface.unit(level)):
+            return None
         if not self._trials and not self._cheaper_results:
             starts.append(self._cell.draw(at_middle()))
-        return Decision(points=(*starts, *points))
+        return Decision(points=(*starts, *lesson.points))
+
+    def _is_not_worth_learning(self, lesson: Lesson, own: _Results, unit: float) -> bool:
+        """Tell whether the optimum is so clear that another trial would change little beside the tolerance."""
+        if len(own.losses) < self._results_to_judge or not own_gap(numpy.array(own.losses)):
+            return False
+        tolerance = self._spec.settings.search.tolerance
+        worthwhile_gain = DEFAULT_TOLERANCE * unit if tolerance is None else in_units(tolerance, min(own.losses))
+        return lesson.size < SMALLEST_LESSON * worthwhile_gain
 
     def _must_leave_the_budget(self) -> bool:
         """Tell whether another trial would leave too little of the budget for one full run in each cell."""

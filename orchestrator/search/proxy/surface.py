@@ -121,7 +121,9 @@ class Surface:
         for spread in NOISE_SPREADS:
             variances = spread**2 + _doubt(heights) ** 2
             as_noise.append(_log_density(*_whiten(OFFSET**2 + numpy.diag(variances), heights)))
-        return max(as_noise) + _log_odds(NOISE_PROBABILITY) > self._log_likelihood(self._fit)
+        return float(special.logsumexp(as_noise, b=1 / len(as_noise))) + _log_odds(
+            NOISE_PROBABILITY
+        ) > self._log_posterior(self._fit)
 
     @cached_property
     def jump_probability(self) -> float:
