@@ -81,7 +81,8 @@ class Layout:
 
     def _add_guides(self, history: History, budget: Budget) -> None:
         """Have each searched cell follow what the rungs of the proxy have found."""
-        from orchestrator.search.proxy.guide import FullSizeGuide, RungGuide  # these need NumPy and SciPy
+        from orchestrator.search.proxy.full_size_guide import FullSizeGuide  # these need NumPy and SciPy
+        from orchestrator.search.proxy.rung_guide import RungGuide
 
         for cell in self.cells.values():
             if cell.sampler and self._spec.ladder.own_rung:

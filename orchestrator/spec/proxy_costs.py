@@ -13,7 +13,7 @@ from orchestrator.recipes.size_model import SizeModel
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.training import durations
 
-RUNS_FOR_ALL_RUNGS = 1.8  # in each cell, in full runs
+RUNS_FOR_ALL_RUNGS = 1.6  # in each cell, in full runs
 OVERHEAD = 0.01  # what it takes to start and evaluate any trial, in full runs
 ASSUMED_STEP = 4  # where nothing tells, each rung is taken to be so many times cheaper than the next
 

@@ -67,7 +67,8 @@ def test_the_rungs_and_the_full_size_are_one_sweep_to_the_user(folder, run):
     assert results.answer["stopped"] == "tolerance"
     assert [row["rung"] for row in results.proxies] == [1] * 5 + [2] * 3
     assert results.proxies[0]["proxy"] == {"params.steps": 15} and results.proxies[0]["score"] < 1.2
-    assert results.compute["steps"] == 5 * Results(outcome.results.proxies[1].results).compute["steps"] * 2 // 3
+    seconds = sum(row["seconds"] for row in (*results.trials, *results.proxies))
+    assert results.compute["device_hours"] * 3600 == pytest.approx(seconds, abs=0.02)
     for source in ("s.json", "runs/s"):
         document = json.loads(sweep("results", source, "--json").out)
         assert document["proxies"] == results.proxies and document["best"] == results.best
@@ -82,26 +83,26 @@ def test_the_rungs_and_the_full_size_are_one_sweep_to_the_user(folder, run):
     assert not list(folder.folder.glob("runs/s*"))
 
 
-@pytest.mark.parametrize("trials_before_the_kill", [3, 6, 9])
-def test_a_killed_sweep_decides_alike(folder, run, monkeypatch, trials_before_the_kill):
-    run("name=whole")
+def test_a_sweep_that_is_killed_on_a_rung_and_at_full_size_decides_alike(folder, run, monkeypatch):
+    one_rung = "proxy={params.steps: 40}"
+    run("name=whole", one_rung)
     whole = folder.lines("calls")
     emit = Journal.emit
-    started = []
+    kills = [3, 5]  # after so many trials
 
     def emit_or_die(journal, record):
-        if isinstance(record, Definition):
-            started.append(record.id)
-            if len(started) > trials_before_the_kill:
-                journal.flush()
-                raise Killed
+        if isinstance(record, Definition) and kills and len(folder.lines("calls")) == len(whole) + kills[0]:
+            kills.pop(0)
+            journal.flush()
+            raise Killed
         emit(journal, record)
 
-    with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(Journal, "emit", emit_or_die)
-        run()
-    assert len(orchestrator.results("runs/s").proxies) == min(trials_before_the_kill, 8)
-    run()
+    monkeypatch.setattr(Journal, "emit", emit_or_die)
+    for proxy_trials in (3, 4):
+        with pytest.raises(Killed):
+            run(one_rung)
+        assert len(orchestrator.results("runs/s").proxies) == proxy_trials
+    run(one_rung)
     assert folder.lines("calls")[len(whole) :] == whole
 
 

@@ -22,14 +22,14 @@ from orchestrator.search.models.columns import Array
 # The prior. Heights are in a level's unit, which is about the gap from its best loss to its median one.
 CURVATURE = 12.0  # summed over the axes
 CURVATURE_SPREAD = 0.6  # as a share of the curvature, and also for the coupling of two axes
-ROUGHNESS = 0.3
+ROUGHNESS = 0.2
 ROUGHNESS_LENGTH = 0.3  # as a share of an axis, times the root of the number of axes
-OWN_ROUGHNESS = 0.1  # of each level by itself
+OWN_ROUGHNESS = 0.06  # of each level by itself
 OFFSET = 10.0
 # These are standard deviations of the optimum's place, as shares of an axis.
 OPTIMUM_SPREAD = 0.25
-STEADY_DRIFT = 0.05  # for each factor of e in cost
-WANDERING_DRIFT = 0.04  # for the first factor of e, and growing with the root
+STEADY_DRIFT = 0.045  # for each factor of e in cost
+WANDERING_DRIFT = 0.03  # for the first factor of e, and growing with the root
 JUMP_PROBABILITY = 0.1
 NOISE_PROBABILITY = 0.1  # that a rung's losses are mere noise
 NOISE_SPREADS = (0.3, 0.6, 1.2)  # of such losses, in gaps
