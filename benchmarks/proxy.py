@@ -16,7 +16,7 @@ from collections import deque
 from typing import NamedTuple
 
 from orchestrator.core.history import History
-from orchestrator.core.proxy import Ladder, RungResults, drop_reasons
+from orchestrator.core.proxy import Ladder, RungResults, verdicts_in
 from orchestrator.core.records import Report, Run, Start, StateChange
 from orchestrator.search.planner import Planner
 from orchestrator.search.proxy.observations import observations_of
@@ -81,7 +81,7 @@ class Measured(NamedTuple):
     runs: float
     full_runs: int
     regret: float
-    was_dropped: bool
+    was_noticed: bool
 
 
 def main(params):
@@ -192,13 +192,13 @@ def measure(table, ladder, form, seed, kind="honest"):
         runs=work / math.prod(full),
         full_runs=len(history.trials),
         regret=100 * (best / min(table[full].values()) - 1),
-        was_dropped=bool(drop_reasons(itertools.chain(*history.notes.values()), spec.ladder.rungs)),
+        was_noticed=bool(verdicts_in(itertools.chain(*history.notes.values()), spec.ladder.rungs)),
     )
 
 
 def print_row(title, results):
-    runs, full_runs, regret, dropped = (statistics.fmean(column) for column in zip(*results, strict=True))
-    print(f"| {title} | {len(results)} | {runs:.1f} | {full_runs:.1f} | {regret:.2f}% | {dropped:.0%} |", flush=True)
+    runs, full_runs, regret, noticed = (statistics.fmean(column) for column in zip(*results, strict=True))
+    print(f"| {title} | {len(results)} | {runs:.1f} | {full_runs:.1f} | {regret:.2f}% | {noticed:.0%} |", flush=True)
 
 
 def report(table, groups, seeds):
@@ -208,7 +208,11 @@ def report(table, groups, seeds):
         cases = itertools.product(ladders, ("loguniform", "choice"), range(seeds))
         return [measure(table, ladder, form, seed, kind) for ladder, form, seed in cases]
 
-    print("| Proxy | Searches | Compute in full runs | Of those at full size | Regret | Dropped |\n" + "|---" * 6 + "|")
+    print(
+        "| Proxy | Searches | Compute in full runs | Of those at full size | Regret | Said not to predict |\n"
+        + "|---" * 6
+        + "|"
+    )
     honest = []
     for title, ladders in groups.items():
         results = measure_all(ladders)

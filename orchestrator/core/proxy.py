@@ -13,7 +13,7 @@ from orchestrator.core.usage import Usage
 
 RUNG_ID_LENGTH = 6
 RUNG_SWEEP_NAME = re.compile(rf"(?P<sweep>.+)\.proxy-[0-9a-f]{{{RUNG_ID_LENGTH}}}")
-DROP_NOTE = "proxy dropped"  # the fact in a full-size trial's note that says why its cell no longer follows the proxy
+VERDICT_NOTE = "proxy verdict"  # the name of a verdict among the notes of a full-size trial
 
 
 class Rung(TypedDict):
@@ -39,6 +39,13 @@ class RungResults(NamedTuple):
     observations: list[Observation]
 
 
+class ProxyVerdict(NamedTuple):
+    """A finding that the proxy does not predict in one cell."""
+
+    reason: str  # worded to follow "since"
+    drops: bool  # the cell goes on without the proxy. Otherwise the full-size results have only corrected it
+
+
 @dataclass(frozen=True, kw_only=True)
 class Ladder:
     """A sweep's place among the rungs. That of a spec without `proxy` is empty.
@@ -61,15 +68,15 @@ class Ladder:
         return self.own_rung is not None or any(rung.observations for rung in self.cheaper)
 
 
-def drop_facts(reason: str, rungs: Iterable[Rung]) -> dict[str, Any]:
-    """Return the facts of a note that says why a cell no longer follows the proxy with these rungs."""
-    return {DROP_NOTE: reason, "rungs": [rung["id"] for rung in rungs]}
+def verdict_facts(verdict: ProxyVerdict, rungs: Iterable[Rung]) -> dict[str, Any]:
+    """Return the facts of the note that stores a verdict on the proxy with these rungs."""
+    return {VERDICT_NOTE: verdict._asdict(), "rungs": [rung["id"] for rung in rungs]}
 
 
-def drop_reasons(notes: Iterable[Mapping[str, Any]], rungs: Iterable[Rung]) -> list[str]:
-    """Return the reasons in those of some trials' notes that drop this very proxy, and not an earlier one."""
+def verdicts_in(notes: Iterable[Mapping[str, Any]], rungs: Iterable[Rung]) -> list[ProxyVerdict]:
+    """Return the verdicts in some trials' notes that are on this very proxy, and not on an earlier one."""
     rung_ids = [rung["id"] for rung in rungs]
-    return [note[DROP_NOTE] for note in notes if DROP_NOTE in note and note["rungs"] == rung_ids]
+    return [ProxyVerdict(**note[VERDICT_NOTE]) for note in notes if VERDICT_NOTE in note and note["rungs"] == rung_ids]
 
 
 def rung_sweep_name(sweep: str, rung: Rung) -> str:

@@ -7,7 +7,7 @@ from orchestrator.core.error_text import error_summary
 from orchestrator.core.errors import StoreDown
 from orchestrator.core.evaluation import TEST
 from orchestrator.core.formatting import format_count, format_params
-from orchestrator.core.proxy import drop_reasons
+from orchestrator.core.proxy import verdicts_in
 from orchestrator.core.records import Evaluation, State
 from orchestrator.core.scoring.curve import LearningCurve
 from orchestrator.core.scoring.standing import FULL_TIME, ScoredTrial
@@ -26,7 +26,7 @@ def ranking_warnings(outcome: SweepOutcome) -> list[str]:
     warnings += _raised_by_trials(outcome)
     warnings += _mixed_devices(outcome)
     warnings += _lowered_micro_batches(outcome)
-    warnings += _dropped_proxy(outcome)
+    warnings += _misleading_proxy(outcome)
     warnings += _ended_by_limit(outcome)
     blocks = outcome.blocks or [outcome]
     winners = [(block, block.ranking.best) for block in blocks if block.ranking.best]
@@ -109,14 +109,17 @@ def _lowered_micro_batches(outcome: SweepOutcome) -> Iterator[str]:
         )
 
 
-def _dropped_proxy(outcome: SweepOutcome) -> Iterator[str]:
-    """Warn of each reason for which a cell's search has stopped following the proxy."""
+def _misleading_proxy(outcome: SweepOutcome) -> Iterator[str]:
+    """Warn of each way in which the proxy has failed to predict."""
     if not outcome.proxies:
         return
     notes = (note for record in outcome.records for note in outcome.history.notes.get(record.id, []))
-    for reason, cells in Counter(drop_reasons(notes, outcome.history.runs[-1].rungs)).items():
-        where = format_count(cells, "cell")
-        yield f"The proxy was dropped in {where}, since {reason}. The search went on without it."
+    for verdict, cells in Counter(verdicts_in(notes, outcome.history.runs[-1].rungs)).items():
+        finding = f"The proxy did not predict in {format_count(cells, 'cell')}, since {verdict.reason}."
+        if verdict.drops:
+            yield f"{finding} It was dropped, and the search went on without it."
+        else:
+            yield f"{finding} Its choice was dropped, and the search followed the full-size results."
 
 
 def _ended_by_limit(outcome: SweepOutcome) -> Iterator[str]:

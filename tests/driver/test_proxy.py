@@ -26,6 +26,8 @@ def main(params, trial):
         raise ValueError("too short")
     while params["steps"] == 7 and not os.path.exists("go"):
         time.sleep(0.02)
+    if params["steps"] == 50:
+        return {"loss": 1}
     time.sleep(params["pace"] * params["steps"])
     return {"loss": params["steps"] / 100 + 1 + (params["x"] - 0.6) ** 2}
 
@@ -127,6 +129,12 @@ def test_the_budget_covers_the_rungs_and_leaves_a_full_run(folder, run):
     results = Results(outcome.results)
     assert results.trials[0]["state"] == "completed" and 1 <= len(results.proxies) < 8
     assert any("limits.device_hours ended the sweep" in warning for warning in results.warnings)
+
+
+def test_a_flat_proxy_is_reported_as_dropped(run):
+    outcome, _ = run("proxy={params.steps: 50}", "search.trials=1")
+    [warning] = Results(outcome.results).warnings
+    assert warning.startswith("The proxy did not predict in 1 cell") and "It was dropped" in warning
 
 
 def test_a_rung_that_fails_keeps_the_full_size_from_starting(folder, run):

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import proxy as benchmark
 from orchestrator.core.errors import SpecError
-from orchestrator.core.proxy import drop_reasons
+from orchestrator.core.proxy import verdicts_in
 from orchestrator.spec.loading import from_document, load
 from orchestrator.spec.proxy_rungs import plan_rungs
 from tests.support import samples
@@ -35,7 +35,7 @@ class Search:
         spec = load(BASE | keys)
         *self.rungs, self.full = benchmark.climb(spec, loss_of, slots)
         self.tried = [trial.spec.config.params for trial in self.full.trials.values()]
-        self.dropped = drop_reasons(itertools.chain(*self.full.history.notes.values()), spec.ladder.rungs)
+        self.verdicts = verdicts_in(itertools.chain(*self.full.history.notes.values()), spec.ladder.rungs)
 
 
 def test_the_drift_is_followed_beyond_the_last_rung():
@@ -44,7 +44,7 @@ def test_the_drift_is_followed_beyond_the_last_rung():
 
     search = Search(drifting)
     assert search.tried[0]["x"] > 0.65 and min(map(drifting, search.tried)) < 2 * 1.003
-    assert len(search.tried) <= 3 and not search.dropped
+    assert len(search.tried) <= 3 and not search.verdicts
     assert sum(len(rung.trials) * cost for rung, cost in zip(search.rungs, (0.04, 0.2), strict=True)) < 2
 
 
@@ -85,21 +85,21 @@ def test_each_cell_gets_its_own_optimum_and_where_holds():
 
 
 @pytest.mark.parametrize(
-    ("cheap_loss", "reason"),
+    ("cheap_loss", "reason", "drops"),
     [
-        (lambda params: 3.0, "do not show"),
-        (lambda params: 3 + random.Random(params["x"]).random(), "do not show"),
-        (lambda params: 6 - bowl(params), "did not score as it predicted"),
-        (lambda params: bowl(params, optimum=0.1), "did not score as it predicted"),
+        (lambda params: 3.0, "do not show", True),
+        (lambda params: 3 + random.Random(params["x"]).random(), "do not show", True),
+        (lambda params: 6 - bowl(params), "did not score as it predicted", True),
+        (lambda params: bowl(params, optimum=0.1), "beat its choice by far", False),
     ],
     ids=["flat", "noise", "reversed", "far"],
 )
-def test_a_proxy_that_does_not_predict_is_dropped_and_the_answer_is_still_good(cheap_loss, reason):
+def test_a_proxy_that_does_not_predict_is_noticed_and_the_answer_is_still_good(cheap_loss, reason, drops):
     def loss(params):
         return bowl(params) if params["steps"] == 1000 else cheap_loss(params)
 
     search = Search(loss, proxy={"params.steps": 50})
-    assert len(search.dropped) == 1 and reason in search.dropped[0]
+    assert reason in search.verdicts[-1].reason and search.verdicts[-1].drops == drops
     assert min(map(bowl, search.tried)) < 2 * 1.003
 
 

@@ -3,7 +3,7 @@
 import math
 
 from orchestrator.core.history import History
-from orchestrator.core.proxy import drop_facts, drop_reasons
+from orchestrator.core.proxy import ProxyVerdict, verdict_facts, verdicts_in
 from orchestrator.core.records import Note
 from orchestrator.core.scoring.standing import score_trial
 from orchestrator.search.candidate import Candidate
@@ -15,6 +15,7 @@ from orchestrator.spec.space import Cell
 from orchestrator.spec.sweep import PlannedCell, Spec
 
 CONFIRMING_RUNS = 2  # the predicted optimum and its rival. One run alone cannot show that a proxy misleads
+FAR_BEHIND = 0.75  # as a share of the typical gap between two settings
 REFUTED = 0.8  # the probability that the full size has nothing to do with the rungs, above which the proxy is dropped
 
 
@@ -29,18 +30,32 @@ class FullSizeGuide:
 
     @property
     def steers(self) -> bool:
-        return bool(self._evidence.cheaper_results) and not self._is_dropped
+        return bool(self._evidence.cheaper_results) and not any(verdict.drops for verdict in self._stored_verdicts())
 
-    @property
-    def _is_dropped(self) -> bool:
+    def _stored_verdicts(self) -> list[ProxyVerdict]:
         notes = (note for trial in self._trials for note in self._notes.get(trial.record.id, []))
-        return bool(drop_reasons(notes, self._spec.ladder.rungs))
+        return verdicts_in(notes, self._spec.ladder.rungs)
 
     def review(self) -> Note | None:
-        reason = self._reason_to_drop() if self._trials and not self._is_dropped else None
-        if reason is None:
+        stored = self._stored_verdicts()
+        if not self._trials or any(verdict.drops for verdict in stored):
             return None
-        return Note(id=self._trials[-1].record.id, facts=drop_facts(reason, self._spec.ladder.rungs))
+        reason = self._reason_to_drop()
+        if reason:
+            verdict = ProxyVerdict(reason=reason, drops=True)
+        elif not stored and self._was_first_choice_poor():
+            verdict = ProxyVerdict(reason="other settings beat its choice by far at full size", drops=False)
+        else:
+            return None
+        return Note(id=self._trials[-1].record.id, facts=verdict_facts(verdict, self._spec.ladder.rungs))
+
+    def _was_first_choice_poor(self) -> bool:
+        """Tell whether the first full run, which was the proxy's own choice, lies far behind the best one."""
+        own = self._evidence.own_results()
+        if len(own.losses) < CONFIRMING_RUNS or own.points[0] != self._trials[0].spec.point:
+            return False
+        surface = self._evidence.assess().surface
+        return own.losses[0] - min(own.losses) > FAR_BEHIND * surface.unit(surface.full_size)
 
     def _reason_to_drop(self) -> str | None:
         """Return why the proxy is of no use in this cell, to follow "since", or None if it still is."""
