@@ -9,6 +9,7 @@ from orchestrator.core.errors import Problem, SpecError
 from orchestrator.core.proxy import RUNG_ID_LENGTH, Rung, rung_sweep_name
 from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.values import digest, flatten, format_value, is_within, nest, to_plain
+from orchestrator.recipes.recipe import Recipe
 from orchestrator.spec import loading, proxy_costs, reading, written_secrets
 from orchestrator.spec.axes import Setting
 from orchestrator.spec.document import Document
@@ -93,7 +94,7 @@ def _conflicts_with_spec(spec: Spec) -> Iterator[str]:
     """Yield a message for each reason why the spec cannot be searched on a proxy."""
     settings = spec.settings
     if not spec.searched:
-        yield "proxy needs a searched axis, such as {loguniform: [1e-4, 1e-2]} or {choice: [...]}. A grid runs whole."
+        yield "proxy needs a searched axis, and a grid runs whole. Write {choice: [...]} or a range, or set proxy=null."
     if len(settings.objective) > 1:
         yield "proxy follows the optimum of one objective. Remove it, or keep one objective."
     if settings.scheduler.kind.mutates:
@@ -105,21 +106,30 @@ def _conflicts_with_spec(spec: Spec) -> Iterator[str]:
 def _cheaper_values(spec: Spec, origin: Origin) -> list[dict[str, Any]]:
     """Return the dotted keys of each rung: as the spec writes them, or for `auto` as the recipe chooses them."""
     if spec.settings.proxy == "auto":
-        full_values = flatten(to_plain(spec.cells[0].first.config.model_dump(by_alias=True)))
-        chosen = spec.recipe.cheaper_versions(full_values, spec.builder.axes)
-        if not chosen:
-            raise SpecError(
-                f"proxy is auto, but the recipe {spec.recipe.name} knows no cheaper version of this trial. "
-                "Name keys with cheaper values, as in `proxy: {params.epochs: 2}`, or remove proxy.",
-                origin,
-            )
-        return [escape(values) for values in chosen]
+        return _chosen_by_recipe(spec, origin)
     # The settings hold plain values. The written ones also remember how they were typed, which a text key needs.
     written = nest({key: setting.value for key, setting in spec.document.settings.items() if is_within(key, "proxy")})
     ladder = written["proxy"] if isinstance(written["proxy"], list) else [written["proxy"]]
     if len(ladder) > MAX_RUNGS:
         raise SpecError(f"proxy has {len(ladder)} rungs, but may have at most {MAX_RUNGS}. Two are usual.", origin)
     return [flatten(values) for values in ladder]
+
+
+def _chosen_by_recipe(spec: Spec, origin: Origin) -> list[dict[str, Any]]:
+    """Return the rungs of `proxy: auto`. A trial that its recipe cannot make cheaper is searched at full size."""
+    recipe = spec.recipe
+    if type(recipe).cheaper_versions is Recipe.cheaper_versions:
+        raise SpecError(
+            f"proxy is auto, but the recipe {recipe.name} knows no cheaper version of a trial. "
+            "Name keys with cheaper values, as in `proxy: {params.epochs: 2}`, or remove proxy.",
+            origin,
+        )
+    full_values = flatten(to_plain(spec.cells[0].first.config.model_dump(by_alias=True)))
+    chosen = recipe.cheaper_versions(full_values, spec.builder.axes)
+    if not chosen:
+        message = "proxy: auto finds no cheaper version, since the trial is short or its length is an axis."
+        spec.warnings.append(origin.problem(f"{message} The search runs at full size."))
+    return [escape(values) for values in chosen]
 
 
 def _mistakes_in_rung(spec: Spec, values: dict[str, Any]) -> Iterator[str]:

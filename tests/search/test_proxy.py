@@ -112,3 +112,11 @@ def test_a_rung_of_gpt_is_costed_by_its_size_and_searches_the_priors_of_the_full
     assert from_document(plan.document).cells[0].cell.dimensions() == spec.cells[0].cell.dimensions()
     with pytest.raises(SpecError, match="costs more than the full size"):
         plan_rungs(load(gpt | {"proxy": {"model.width": 512}}))
+
+
+def test_auto_searches_a_run_that_is_too_short_to_shorten_at_full_size(tmp_path):
+    gpt = samples.gpt(tmp_path) | {"name": "gpt", "space": {"optimizer.lr": {"search": "recommended"}}}
+    spec = load(gpt | {"proxy": "auto"})
+    assert plan_rungs(spec) == [] and "The search runs at full size" in str(spec.warnings[-1])
+    plans = plan_rungs(load(gpt | {"proxy": "auto"}, ["train.duration=3200"]))
+    assert [plan.rung["cost"] for plan in plans] == [1 / 16, 1 / 4]

@@ -16,7 +16,7 @@ from orchestrator.spec.sweep import PlannedCell, Spec
 
 CONFIRMING_RUNS = 2  # the predicted optimum and its rival. One run alone cannot show that a proxy misleads
 FAR_BEHIND = 0.75  # as a share of the typical gap between two settings
-REFUTED = 0.8  # the probability that the full size has nothing to do with the rungs, above which the proxy is dropped
+REFUTED = 0.95  # the probability that the full size has nothing to do with the rungs, above which the proxy is dropped
 
 
 class FullSizeGuide:
