@@ -89,7 +89,7 @@ def test_each_cell_gets_its_own_optimum_and_where_holds():
     [
         (lambda params: 3.0, "do not show", True),
         (lambda params: 3 + random.Random(params["x"]).random(), "do not show", True),
-        (lambda params: 6 - bowl(params), "did not score as it predicted", True),
+        (lambda params: 6 - bowl(params), "beat its choice by far", False),
         (lambda params: bowl(params, optimum=0.1), "beat its choice by far", False),
     ],
     ids=["flat", "noise", "reversed", "far"],
@@ -101,6 +101,12 @@ def test_a_proxy_that_does_not_predict_is_noticed_and_the_answer_is_still_good(c
     search = Search(loss, proxy={"params.steps": 50})
     assert reason in search.verdicts[-1].reason and search.verdicts[-1].drops == drops
     assert min(map(bowl, search.tried)) < 2 * 1.003
+
+
+def test_two_rungs_that_agree_on_a_wrong_optimum_are_dropped_for_the_scheduler():
+    search = Search(lambda params: bowl(params, optimum=0.7 if params["steps"] == 1000 else 0.1), search={"trials": 8})
+    assert search.verdicts[-1] == ("the full-size trials did not score as it predicted", True)
+    assert search.full.scopes[0].active_guide is None and min(map(bowl, search.tried)) < 2 * 1.003
 
 
 def test_a_rung_of_gpt_is_costed_by_its_size_and_searches_the_priors_of_the_full_size(tmp_path):
