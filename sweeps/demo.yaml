@@ -2,6 +2,5 @@
 extends: ../experiments/tiny_gpt.yaml
 space:
   model.depth: [1, 2]
-  optimizer.lr: {loguniform: [3e-4, 3e-2]}
-search: {trials: 6, share_cells: true}
-scheduler: asha
+  optimizer.lr: {search: recommended}
+search: {trials: 3}  # without this, it goes on until more is not worth it

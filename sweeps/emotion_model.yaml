@@ -7,5 +7,6 @@ data: {path: dair-ai/emotion, validation: validation, test: test}
 train: {duration: 2 epochs, batch_size: 32}
 optimizer: {warmup: 5%}
 space:
-  optimizer.lr: {search: recommended}
-search: {tolerance: 0.01}  # a point of accuracy
+  optimizer.lr: {loguniform: [1e-4, 3e-3]}
+search: {trials: 6}
+scheduler: asha
