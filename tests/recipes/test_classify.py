@@ -105,7 +105,7 @@ def test_the_emotion_sweep_and_its_checkpoint_from_mlflow(project, real_data, hu
 
     data = real_data / "data/emotion"
     overrides = [f"model.name={hub_model(SMALL_BERT)}", f"data.path={data}", "search.trials=2", "train.duration=150"]
-    finished = project.sweep("run", ROOT / "sweeps/emotion.yaml", *overrides, "--json")
+    finished = project.sweep("run", ROOT / "sweeps/emotion.yaml", *overrides, "proxy=null", "--json")
     best = finished.trials[0]
     folder = MlflowClient(f"sqlite:///{project.folder}/runs/mlflow.db").download_artifacts(
         best["mlflow_run_id"], "checkpoint"
