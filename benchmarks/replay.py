@@ -1,9 +1,12 @@
 """Serves recorded learning curves in place of training.
 
-A table is gzip JSON, {metric, goal, rows: [{params, curve}]}, with null where a run diverged.
+A table is gzip JSON, {metric, goal, rows: [{params, curve}]}, with null where a run diverged. A row may also hold
+`epochs`, the compute spent at each point, and `test`, the curve on a second validation set. A table may name its
+`log_axes`.
 """
 
 import copy
+import functools
 import gzip
 import json
 import math
@@ -28,9 +31,18 @@ class ReplayOver(Exception):
 
 
 class _NumericColumn(NamedTuple):
-    transform: Callable  # the logarithm if all values are positive, and else the identity
+    transform: Callable  # the logarithm or the identity
     values: numpy.ndarray  # of all rows, transformed
     span: float
+
+
+class Lead(NamedTuple):
+    """A point of a curve that was better than all before it."""
+
+    spent: float  # the compute of the whole search by then
+    row: int
+    step: int
+    loss: float
 
 
 class Table:
@@ -38,7 +50,8 @@ class Table:
 
     Attributes:
         target: The loss that the best 1% of the rows reach.
-        length: The mean number of points in a curve, which counts as one whole run.
+        compute: For each row, the compute spent up to each point. Without `epochs`, each point costs one.
+        length: The mean compute of a row, which counts as one whole run.
         cap: The cost of a search that never reaches the target.
     """
 
@@ -49,12 +62,34 @@ class Table:
         self.params = {name: [row["params"][name] for row in rows] for name in rows[0]["params"]}
         self._best_losses = sorted(min(filter(math.isfinite, curve), default=math.inf) for curve in self.curves)
         self.target = self._best_losses[math.ceil(len(rows) / 100) - 1]
-        self.length = statistics.fmean(map(len, self.curves))
+        self.compute = [row.get("epochs") or range(1, len(row["curve"]) + 1) for row in rows]
+        self.length = statistics.fmean(compute[-1] for compute in self.compute)
         self.cap = round(MAX_RUNS * self.length)
-        self.space = {name: _axis(values) for name, values in self.params.items()}
-        self._numeric_columns = {
-            name: _numeric_column(values) for name, values in self.params.items() if all(map(is_number, values))
-        }
+        self._second_curves = [[sign * (value or math.nan) for value in row.get("test", ())] for row in rows]
+        self.space = {}
+        self._numeric_columns = {}
+        for name, values in self.params.items():
+            if not all(map(is_number, values)):
+                self.space[name] = {"choice": list(dict.fromkeys(values))}
+                continue
+            is_log = name in data["log_axes"] if "log_axes" in data else min(values) > 0
+            self.space[name] = _numeric_axis(values, is_log, keeps_integers="log_axes" in data)
+            self._numeric_columns[name] = _numeric_column(values, is_log)
+
+    def judged_loss(self, row, step):
+        """Return the loss by which a winning point is judged: that on the second validation set, if there is one."""
+        return (self._second_curves[row] or self.curves[row])[step - 1]
+
+    @functools.cached_property
+    def top_loss(self):
+        """The mean judged loss of the best 1% of the rows, each at its best point."""
+        best_points = []
+        for row, curve in enumerate(self.curves):
+            finite = [(loss, row, step) for step, loss in enumerate(curve, 1) if math.isfinite(loss)]
+            if finite:
+                best_points.append(min(finite))
+        top = sorted(best_points)[: math.ceil(len(self.curves) / 100)]
+        return statistics.fmean(self.judged_loss(row, step) for _, row, step in top)
 
     def distances(self, point):
         """Return the squared distance from the point to each row, with each numeric param scaled to a span of one."""
@@ -76,23 +111,24 @@ class Table:
     def shuffled(self, seed):
         """Return a copy in which each curve belongs to another row's params."""
         other = copy.copy(self)
-        other.curves = random.Random(seed).sample(self.curves, len(self.curves))
+        order = random.Random(seed).sample(range(len(self.curves)), len(self.curves))
+        other.curves = [self.curves[row] for row in order]
+        other.compute = [self.compute[row] for row in order]
+        other._second_curves = [self._second_curves[row] for row in order]
         return other
 
 
-def _axis(values):
-    """Return the axis of a spec that covers one param's values."""
-    distinct = list(dict.fromkeys(values))
-    if not all(map(is_number, values)):
-        return {"choice": distinct}
+def _numeric_axis(values, is_log, keeps_integers):
+    """Return the axis of a spec that covers one numeric param's values."""
+    distinct = sorted(set(values))
     if len(distinct) <= MAX_CHOICES:
-        return {"choice": sorted(distinct)}
-    form = "loguniform" if min(values) > 0 else "uniform"
-    return {form: [min(values), max(values)]}
+        return {"choice": distinct}
+    form = "int" if keeps_integers and all(isinstance(value, int) for value in values) else "uniform"
+    return {f"log{form}" if is_log else form: [distinct[0], distinct[-1]]}
 
 
-def _numeric_column(values):
-    transform = numpy.log if min(values) > 0 else numpy.asarray
+def _numeric_column(values, is_log):
+    transform = numpy.log if is_log else numpy.asarray
     transformed = transform(values)
     return _NumericColumn(transform=transform, values=transformed, span=numpy.ptp(transformed) or 1)
 
@@ -104,16 +140,21 @@ class Replay:
 
     Attributes:
         trace: The row of each point that has been looked at.
-        cost: The number of points until the target was reached, or None while it has not been.
+        spent: The compute of those points.
+        cost: The compute until the target was reached, or None while it has not been.
+        points_to_target: The length of the trace at that moment.
+        leads: Each point that was the best so far.
     """
 
     def __init__(self, table, min_runs=0, max_runs=MAX_RUNS):
         self.table = table
         self.trace = []
         self.cost = None
-        self._best_so_far = []  # after each point
-        self._min_points = round(min_runs * table.length)
-        self._max_points = round(max_runs * table.length)
+        self.points_to_target = None
+        self.spent = 0
+        self.leads = []
+        self._min_compute = round(min_runs * table.length)
+        self._max_compute = round(max_runs * table.length)
         self._is_row_taken = numpy.zeros(len(table.curves), bool)
 
     def take_nearest_row(self, point):
@@ -126,15 +167,17 @@ class Replay:
 
     def evaluate(self, row, step):
         """Return a row's loss at a step, counted from 1. Raise ReplayOver if the compute is used up."""
-        point_limit = self._min_points if self.cost else self._max_points
-        if len(self.trace) >= point_limit:
+        if self.spent >= (self._min_compute if self.cost else self._max_compute):
             raise ReplayOver
+        compute = self.table.compute[row]
+        self.spent += compute[step - 1] - (compute[step - 2] if step > 1 else 0)
         self.trace.append(row)
         loss = self.table.curves[row][step - 1]
-        previous_best = self._best_so_far[-1] if self._best_so_far else math.inf
-        self._best_so_far.append(min(previous_best, loss))
+        if loss < (self.leads[-1].loss if self.leads else math.inf):
+            self.leads.append(Lead(spent=self.spent, row=row, step=step, loss=loss))
         if not self.cost and loss <= self.table.target:
-            self.cost = len(self.trace)
+            self.cost = self.spent
+            self.points_to_target = len(self.trace)
         return loss
 
     @property
@@ -144,11 +187,13 @@ class Replay:
 
     def regrets(self):
         """Return the regret at each of REGRET_MARKS, or at the end of the replay if that came first."""
-        regrets = []
-        for runs in REGRET_MARKS:
-            best_until_mark = self._best_so_far[: round(runs * self.table.length)]
-            regrets.append(self.table.regret(best_until_mark[-1]))
-        return regrets
+        leads = [self.lead_after(runs) for runs in REGRET_MARKS]
+        return [self.table.regret(lead.loss if lead else math.inf) for lead in leads]
+
+    def lead_after(self, runs):
+        """Return the best point after so many whole runs of compute, or None if there was none yet."""
+        limit = round(runs * self.table.length, 6)
+        return next((lead for lead in reversed(self.leads) if lead.spent <= limit), None)
 
 
 def read(name):

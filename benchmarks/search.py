@@ -177,6 +177,8 @@ def _suggest_point(trial, space):
         ((form, values),) = axis.items()
         if form == "choice":
             point[key] = trial.suggest_categorical(key, values)
+        elif "int" in form:
+            point[key] = trial.suggest_int(key, *values, log="log" in form)
         else:
             point[key] = trial.suggest_float(key, *values, log="log" in form)
     return point
@@ -269,7 +271,7 @@ def _compare_strategies(options):
         result["costs"][strategy] = costs
         result[strategy] = median_cost
         if strategy == "auto":
-            result["traces"] = [replay.trace[: replay.cost] for replay in replays]
+            result["traces"] = [replay.trace[: replay.points_to_target] for replay in replays]
         line = f"{strategy:14} {'never' if median_cost >= table.cap else median_cost:>6}"
         if not options.no_regret:
             regrets_by_mark = zip(*(replay.regrets() for replay in replays), strict=True)

@@ -11,6 +11,7 @@ from orchestrator.core.scoring.curve import LearningCurve
 from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.scoring.rule import BY_POSITION, Rule, rule_for
 from orchestrator.core.trial_record import TrialRecord
+from orchestrator.search.models.run_length import Law, RunLengths
 from orchestrator.spec.trials import TrialSpec
 
 # A threshold of progress is multiplied by this before it is compared, since 3 * 0.2 is not quite 0.6.
@@ -47,7 +48,10 @@ class Candidate:
     Attributes:
         repeat: Whether it repeats a configuration under a further seed. Samplers and schedulers do not see those.
         active: Whether it is queued or running.
-        progress: How far the trial had come at each report. It never decreases.
+        run_lengths: What its scheduler has learned of how the params set a run's length, if it learns that.
+        relative_length: The length of its run, as a multiple of the mean length. It is one where all runs are alike.
+        progress: How far the trial had come at each report. It never decreases. It is divided by `relative_length`,
+            so trials with the same progress have done the same share of their runs.
         running_losses: The loss that the trial would be ranked by, had it ended at that report.
         smoothed_losses: The loss of that report itself, smoothed.
         report_counts: How many reports the trial had made by then, including those that lack the objective.
@@ -59,6 +63,9 @@ class Candidate:
         self.objective = objective
         self.repeat = repeat
         self.active = False
+        self.run_lengths: RunLengths | None = None
+        self.relative_length = 1.0
+        self._length_law = Law()
         self._curve_version = 0
         self._clear_curve()
 
@@ -79,6 +86,10 @@ class Candidate:
 
         The caller must then add `arriving` to the record as its next report, since the curve counts it as read.
         """
+        if self.run_lengths and self.run_lengths.law != self._length_law:
+            self._length_law = self.run_lengths.law
+            self.relative_length = self.run_lengths.relative_length(self.spec.cell, self.spec.point)
+            self._clear_curve()
         # Reports are only ever taken back by a new start or by a retraction.
         version = self.record.starts + self.record.retractions
         if version != self._curve_version or self._rule != self._curve.rule:
@@ -93,7 +104,8 @@ class Candidate:
         point = self._curve.add(report)
         if point is None:
             return
-        self.progress.append(max(report.progress, self.progress[-1]) if self.progress else report.progress)
+        progress = report.progress / self.relative_length
+        self.progress.append(max(progress, self.progress[-1]) if self.progress else progress)
         self.running_losses.append(self._curve.best_so_far[-1].losses[0])
         self.smoothed_losses.append(point.losses[0])
         self.report_counts.append(self._curve.report_count)

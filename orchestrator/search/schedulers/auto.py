@@ -21,6 +21,7 @@ from orchestrator.search.budget.policy import Budget
 from orchestrator.search.candidate import SLACK, Candidate
 from orchestrator.search.models import curves
 from orchestrator.search.models import gaussian_process as gp
+from orchestrator.search.models.run_length import RunLengths
 from orchestrator.search.schedulers.auto_models import COST_LEADERS, AutoModels
 from orchestrator.search.schedulers.base import Decision, Scheduler, SearchProgress
 from orchestrator.search.schedulers.costs import Costs
@@ -39,6 +40,7 @@ MAX_RUNGS = 40
 # Until a trial has completed, a run is guessed to have so many reports, or to be so much longer than the furthest.
 GUESSED_REPORTS = 40
 GUESSED_LENGTH_FACTOR = 1.5
+MAX_REPORTS_OF_NAMED_LENGTH = 1000
 
 WARM_UP_TRIALS = 36  # so many trials are screened before any is followed
 WARM_UP_SAVED_BY_TRUST = 0.75  # the fraction of those trials that a fully trusted source makes needless
@@ -66,9 +68,15 @@ def _planned_runs(size: float) -> float:
     return max(COMPUTE_SHARE * size, MIN_PLANNED_RUNS)
 
 
-def _guess_end(sample: Sample, first_report: float) -> float:
-    """Return a guess at the progress of a whole run, for use until a trial has completed."""
+def _guess_end(sample: Sample, first_report: float, run_lengths: RunLengths | None) -> float:
+    """Return a guess at the progress of a whole run, for use until a trial has completed.
+
+    If a param such as `epochs` sets the length, the steps are taken to count it until a trial has run past its value.
+    """
     furthest = max((trial.reached for trial in sample.trials), default=0)
+    named_length = run_lengths.named_length() if run_lengths else None
+    if named_length and furthest < named_length <= MAX_REPORTS_OF_NAMED_LENGTH * first_report:
+        return named_length
     return max(GUESSED_REPORTS * first_report, GUESSED_LENGTH_FACTOR * furthest) or 1.0
 
 
@@ -126,7 +134,7 @@ class Auto(Scheduler):
         """Return the present standings, with rungs that start from the first report and suit the length of a run."""
         first_report = self.first_report or 0
         sample = self._sampler.sample()
-        end = self.end or _guess_end(sample, first_report)
+        end = self.end or _guess_end(sample, first_report, self.run_lengths)
         if not first_report:
             return Leaderboard(sample, end, rungs=[])
         # A run with few reports still gets one rung, and a second if that lies within its first third.
@@ -136,7 +144,7 @@ class Auto(Scheduler):
         return Leaderboard(sample, end, rungs)
 
     def _costs(self, board: Leaderboard) -> Costs:
-        return Costs(board.sample, self._models.points, board.end, self._budget)
+        return Costs(board.sample, self._models.points, board.end, self._budget, self.run_lengths)
 
     def _followed_and_active(self) -> list[Candidate]:
         return [trial for trial in self._sampler.open_trials() if trial.active and trial in self._followed]

@@ -1,6 +1,7 @@
 """Defines what the planner asks of a scheduler. The base class is `scheduler: none`, which lets every trial finish."""
 
 import math
+import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from orchestrator.core.records import Checkpoint, Note, Report
 from orchestrator.core.trial_record import ENDED
 from orchestrator.search.budget.policy import Budget
 from orchestrator.search.candidate import SLACK, Candidate
+from orchestrator.search.models.run_length import MAX_RUNS_FITTED, CompletedRun, RunLengths, positive_numbers
 from orchestrator.search.outlook import Outlook
 from orchestrator.search.warm_start.sources import WarmStartSources
 from orchestrator.spec import methods
@@ -47,6 +49,7 @@ class Scheduler:
         open_ended: Whether the planner stops the search by its `outlook`, and not at `size` trials.
         tolerance: `search.tolerance`, as it is written.
         end: The progress of a whole run. If the recipe does not know it, the furthest that a trial has completed at.
+        run_lengths: How the params set a run's length. It is None if the recipe knows that, or no trial is pruned.
         first_report: The progress at which trials first report, once one has.
         unsaved_notes: Notes for the ledger. The planner stores them before it acts on a decision.
         closing: Whether the search is over for now: `limits.patience` has run out, or all its cells have stopped.
@@ -61,7 +64,9 @@ class Scheduler:
         self.end = end
         self.recipe_knows_end = end is not None
         self.first_report: float | None = None
+        self.run_lengths = RunLengths(cells) if options.kind.prunes and not self.recipe_knows_end else None
         self.trials: list[Candidate] = []
+        self._first_completed: list[Candidate] = []  # the earliest to join of those that have completed
         self.unsaved_notes: list[Note] = []
         self.closing = False
         self.open_ended = False
@@ -78,6 +83,7 @@ class Scheduler:
     def add(self, trial: Candidate, notes: list[dict[str, Any]]) -> None:
         """Add a trial. After a restart, its curve and its stored notes must lead to the same decisions as before."""
         self.trials.append(trial)
+        trial.run_lengths = self.run_lengths
         self.observe(trial)
 
     def observe(self, trial: Candidate) -> None:
@@ -87,6 +93,30 @@ class Scheduler:
             self.first_report = _first_progress(trial)
         if trial.record.state == "completed" and not self.recipe_knows_end:
             self.end = max(self.end or 0, trial.reached)
+            self._learn_run_length(trial)
+
+    def _learn_run_length(self, trial: Candidate) -> None:
+        """Take in the length of a completed trial. If that changes the law, every trial's progress changes with it."""
+        if not trial.reached or trial in self._first_completed:
+            return
+        completed = sorted([*self._first_completed, trial], key=lambda trial: (trial.spec.place, trial.spec.id))
+        self._first_completed = completed[:MAX_RUNS_FITTED]
+        if not self.run_lengths:
+            return
+        runs = [
+            CompletedRun(numbers=positive_numbers(run.spec.cell, run.spec.point), length=run.record.progress)
+            for run in self._first_completed
+            if run.record.progress > 0
+        ]
+        if self.run_lengths.fit(runs):
+            self.end = None
+            self.reconsider()
+
+    @property
+    def mean_end(self) -> float | None:
+        """The progress at which a run ends on average, which is less than `end` if some runs stop early."""
+        ends = [trial.reached for trial in self._first_completed if trial.record.state == "completed"]
+        return statistics.fmean(ends) if ends else self.end
 
     def reconsider(self) -> None:
         """Observe all trials anew after a trial's reports have been retracted, since those may have set the rungs."""
@@ -160,5 +190,5 @@ class Scheduler:
 
 
 def _first_progress(trial: Candidate) -> float | None:
-    """Return the progress of the trial's first report after it began to train, if it has made one."""
-    return next((progress for progress in trial.progress if progress > 0), None)
+    """Return the progress that the trial gave in its first report after it began to train, if it has made one."""
+    return next((progress * trial.relative_length for progress in trial.progress if progress > 0), None)

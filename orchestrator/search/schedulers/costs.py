@@ -17,6 +17,7 @@ from orchestrator.search.candidate import Candidate
 from orchestrator.search.models.columns import Array
 from orchestrator.search.models.gaussian_process import MAX_MODELLED_TRIALS
 from orchestrator.search.models.power_law import PowerLaw
+from orchestrator.search.models.run_length import RunLengths
 from orchestrator.search.schedulers.trial_sample import Sample
 from orchestrator.search.warm_start.surrogate import EncodedPoint
 
@@ -36,7 +37,7 @@ def _cost_per_progress(trial: Candidate, budget: Budget) -> float | None:
         rate = budget.share_for_seconds(trial.spec, seconds)
     else:
         rate = record.reports[-1].metrics.get(FLOPS, math.nan) / record.progress
-    return rate if 0 < rate < math.inf else None
+    return rate * trial.relative_length if 0 < rate < math.inf else None
 
 
 class Costs:
@@ -46,7 +47,15 @@ class Costs:
         typical_run: The mean cost of a whole run, as a fraction of the budget or in FLOPs. None if no trial tells it.
     """
 
-    def __init__(self, sample: Sample, points: Mapping[Candidate, EncodedPoint], end: float, budget: Budget) -> None:
+    def __init__(
+        self,
+        sample: Sample,
+        points: Mapping[Candidate, EncodedPoint],
+        end: float,
+        budget: Budget,
+        run_lengths: RunLengths | None,
+    ) -> None:
+        self._run_lengths = run_lengths
         self._sample = sample
         self._points = points
         self._end = end
@@ -61,8 +70,15 @@ class Costs:
 
     def between(self, trial: Candidate, start: float, stop: float) -> float:
         """Return the cost of training the trial from one progress to another."""
-        relative_rate = self._rates.get(trial, self._typical_rate) / self._typical_rate
+        if trial in self._rates:
+            relative_rate = self._rates[trial] / self._typical_rate
+        else:
+            relative_rate = self._cost_by_law(self._points[trial])
         return relative_rate * max(stop - start, 0) / self._end
+
+    def _cost_by_law(self, encoded: EncodedPoint) -> float:
+        """Return the cost of a whole run at a point, going only by how the params set a run's length."""
+        return self._run_lengths.relative_cost(encoded.cell, encoded.point) if self._run_lengths else 1.0
 
     def of_left_out(self, progress: float) -> float:
         """Return the cost of so much training by the trials that the sample leaves out, going by those like them."""
@@ -79,7 +95,7 @@ class Costs:
 
     def to_finish(self, trials: Sequence[Candidate], new_points: Sequence[EncodedPoint] = ()) -> Array:
         """Return the cost of finishing each trial, followed by that of a whole run at each new point."""
-        lengths = self._run_lengths([*(self._points[trial] for trial in trials), *new_points])
+        lengths = self._ends([*(self._points[trial] for trial in trials), *new_points])
         done = numpy.array([trial.reached / self._end for trial in trials] + [0] * len(new_points))
         return self._whole_runs(trials, new_points) * numpy.maximum(lengths - done, MIN_SHARE_LEFT * done)
 
@@ -102,12 +118,14 @@ class Costs:
     def _whole_runs(self, trials: Sequence[Candidate], new_points: Sequence[EncodedPoint]) -> Array:
         """Return the measured cost of a whole run of each trial, followed by the predicted one at each new point."""
         measured = [self.whole_run(trial) for trial in trials]
+        if not self._rates:
+            return numpy.append(measured, [self._cost_by_law(encoded) for encoded in new_points])
         return numpy.append(measured, self._predict_ratio(self._rates, self._typical_rate, new_points))
 
-    def _run_lengths(self, points: Sequence[EncodedPoint]) -> Array:
-        """Predict the length of a run at each point, as a multiple of `end`.
+    def _ends(self, points: Sequence[EncodedPoint]) -> Array:
+        """Predict the progress at which a run ends at each point, as a multiple of `end`.
 
-        The prediction comes from the completed trials, since the length of a user's run may depend on its params.
+        The prediction comes from the completed trials, since a user's run may stop early by a rule of its own.
         """
         completed = [trial for trial in self._sample.trials if trial.record.state == "completed"]
         lengths = {trial: trial.reached for trial in completed if trial.reached > 0}
