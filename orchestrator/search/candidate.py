@@ -12,6 +12,7 @@ from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.scoring.rule import BY_POSITION, Rule, rule_for
 from orchestrator.core.trial_record import TrialRecord
 from orchestrator.search.models.run_length import Law, RunLengths
+from orchestrator.spec.space import Cell
 from orchestrator.spec.trials import TrialSpec
 
 # A threshold of progress is multiplied by this before it is compared, since 3 * 0.2 is not quite 0.6.
@@ -24,7 +25,8 @@ class Phase(NamedTuple):
     Under a wsd schedule the loss drops in the cooldown, and rankings flip there. All other schedules have one phase.
     """
 
-    length: int = 0  # the steps of the wsd schedule, or zero under any other
+    length: int = 0  # the steps of the wsd schedule, or zero under any other and in a search
+    search: Cell | None = None  # the searched cell. Its trials compete whatever their lengths are
     cooling_from: float | None = None  # the progress at which the cooldown began, or None before it
 
 
@@ -36,7 +38,7 @@ class StableLoss(NamedTuple):
 
 
 class _WsdSchedule(NamedTuple):
-    length: int  # in steps
+    stable_phase: Phase
     cooldown_start: float  # as progress
 
 
@@ -50,6 +52,7 @@ class Candidate:
         active: Whether it is queued or running.
         run_lengths: What its scheduler has learned of how the params set a run's length, if it learns that.
         relative_length: The length of its run, as a multiple of the mean length. It is one where all runs are alike.
+        relative_cost: The cost of its run in the same way, as far as its length tells that.
         progress: How far the trial had come at each report. It never decreases. It is divided by `relative_length`,
             so trials with the same progress have done the same share of their runs.
         running_losses: The loss that the trial would be ranked by, had it ended at that report.
@@ -65,6 +68,7 @@ class Candidate:
         self.active = False
         self.run_lengths: RunLengths | None = None
         self.relative_length = 1.0
+        self.relative_cost = 1.0
         self._length_law = Law()
         self._curve_version = 0
         self._clear_curve()
@@ -89,6 +93,7 @@ class Candidate:
         if self.run_lengths and self.run_lengths.law != self._length_law:
             self._length_law = self.run_lengths.law
             self.relative_length = self.run_lengths.relative_length(self.spec.cell, self.spec.point)
+            self.relative_cost = self.run_lengths.relative_cost(self.spec.cell, self.spec.point)
             self._clear_curve()
         # Reports are only ever taken back by a new start or by a retraction.
         version = self.record.starts + self.record.retractions
@@ -137,8 +142,8 @@ class Candidate:
             return Phase()
         index = min(bisect.bisect_left(self.progress, progress * SLACK), len(self.progress) - 1)
         if self.progress[index] * SLACK <= schedule.cooldown_start:
-            return Phase(length=schedule.length)
-        return Phase(length=schedule.length, cooling_from=schedule.cooldown_start)
+            return schedule.stable_phase
+        return schedule.stable_phase._replace(cooling_from=round(schedule.cooldown_start, 2))
 
     def loss_before_cooldown(self) -> StableLoss | None:
         """Return the latest running loss before the cooldown of a wsd schedule.
@@ -151,7 +156,7 @@ class Candidate:
         stable_points = bisect.bisect_right(self.progress, schedule.cooldown_start / SLACK)
         if not stable_points:
             return None
-        return StableLoss(phase=Phase(length=schedule.length), loss=self.running_losses[stable_points - 1])
+        return StableLoss(phase=schedule.stable_phase, loss=self.running_losses[stable_points - 1])
 
     def _wsd_schedule(self) -> _WsdSchedule | None:
         """Return the trial's wsd schedule, or None if it has another or its recipe does not describe one."""
@@ -160,4 +165,8 @@ class Candidate:
         trajectory = self.spec.trajectory(self.record.scale)
         if trajectory.cools_after is None:
             return None
-        return _WsdSchedule(length=trajectory.length, cooldown_start=trajectory.cools_after / max(trajectory.length, 1))
+        cell = self.spec.cell
+        stable_phase = Phase(search=cell) if cell.searched else Phase(length=trajectory.length)
+        return _WsdSchedule(
+            stable_phase=stable_phase, cooldown_start=trajectory.cools_after / max(trajectory.length, 1)
+        )

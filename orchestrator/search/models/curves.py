@@ -10,6 +10,7 @@ MIN_POINTS = 4  # of a curve, before it is extrapolated
 MIN_RUN_SHARE = 0.2  # the fraction of a run that a trial must have done before its curve is extrapolated
 PLATEAU_GAIN = 0.03  # a curve is still on its first plateau until it has come this fraction of the way to the best
 LONGEST_PLATEAU = 0.5  # the fraction of a run after which a plateau no longer excuses a trial
+TAKE_OFF_MARGIN = 3  # nor does it after so many times the plateau of the best completed trials
 MIN_PACE_KEPT = 0.4  # the least fraction of its recent pace that a slowing curve is taken to keep
 
 # A curve has not moved if it stays within both of these fractions.
@@ -19,15 +20,21 @@ STILL_POINTS = 3  # the first points of a curve that are compared with its loss
 MIN_STUCK_TOGETHER = 3  # curves
 
 
-def is_hopeless(trial: Candidate, best_loss: float, end: float) -> bool:
-    """Tell whether the trial would still be worse than `best_loss` at the progress `end`, at its recent pace."""
+def is_hopeless(trial: Candidate, best_loss: float, end: float, finishers: Sequence[Candidate]) -> bool:
+    """Tell whether the trial would still be worse than `best_loss` at the progress `end`.
+
+    It must be so both at its own recent pace, and if it gained as much as any of the `finishers` did from here on.
+    Those are the best completed trials. They show the late drop of a schedule that decays, which no pace foretells.
+    """
     losses = trial.running_losses
     progress = trial.progress
     if len(losses) < MIN_POINTS or trial.reached < MIN_RUN_SHARE * end * SLACK:
         return False
     # Its pace says nothing before it has started to learn.
     is_on_plateau = losses[0] - losses[-1] < PLATEAU_GAIN * (losses[0] - best_loss)
-    if is_on_plateau and trial.reached < LONGEST_PLATEAU * end:
+    if is_on_plateau and trial.reached < _longest_plateau(finishers, end):
+        return False
+    if any(final_loss_like(finisher, trial) < best_loss for finisher in finishers):
         return False
 
     recent_start = len(losses) - 1 - max(2, len(losses) // 3)  # "recent" is the last third of the curve
@@ -39,6 +46,28 @@ def is_hopeless(trial: Candidate, best_loss: float, end: float) -> bool:
         pace *= max(pace / earlier_pace, MIN_PACE_KEPT)
     remaining_span = max(end - trial.reached, recent_span)
     return losses[-1] - max(pace, 0) * remaining_span > best_loss
+
+
+def final_loss_like(finisher: Candidate, trial: Candidate) -> float:
+    """Return the loss at which a trial would end, if it gained as much from here on as a completed trial did."""
+    finisher_then = finisher.loss_at(trial.reached)
+    gain_to_come = 0.0 if finisher_then is None else finisher_then - finisher.running_losses[-1]
+    return trial.running_losses[-1] - gain_to_come
+
+
+def _longest_plateau(finishers: Sequence[Candidate], end: float) -> float:
+    """Return the progress up to which a flat curve may yet take off, going by when those of the finishers did."""
+    if not finishers:
+        return LONGEST_PLATEAU * end
+    latest_take_off = 0.0
+    for finisher in finishers:
+        losses = finisher.running_losses
+        off_plateau = losses[0] - PLATEAU_GAIN * (losses[0] - losses[-1])
+        take_off = next(
+            progress for progress, loss in zip(finisher.progress, losses, strict=True) if loss <= off_plateau
+        )
+        latest_take_off = max(latest_take_off, take_off)
+    return min(TAKE_OFF_MARGIN * latest_take_off, LONGEST_PLATEAU * end)
 
 
 def stuck(curves: Sequence[Sequence[float]], losses: Sequence[float]) -> list[bool]:

@@ -180,13 +180,23 @@ class GaussianProcess:
         """Return the predicted target of each point."""
         return self._covariance_with_data(asked) @ self._dual_weights + asked.features @ self._weight_means
 
-    def expected_improvement(self, asked: Inputs) -> Array:
-        """Return by how much each point is expected to fall below the best target so far."""
+    def predict(self, asked: Inputs) -> tuple[Array, Array]:
+        """Return the mean and the variance of the target that each point would show, with its noise."""
         covariance = self._covariance_with_data(asked)
         prior_variance = 1 + ((asked.features * self._weight_deviations) ** 2).sum(1)
         explained_variance = (linalg.solve_triangular(self._cholesky, covariance.T, lower=True) ** 2).sum(0)
-        deviation = numpy.sqrt(numpy.maximum(prior_variance - explained_variance, MIN_VARIANCE))
-        improvement_of_mean = self._best - covariance @ self._dual_weights - asked.features @ self._weight_means
-        z_score = improvement_of_mean / deviation
-        density = numpy.exp(-(z_score**2) / 2) / numpy.sqrt(2 * numpy.pi)
-        return deviation * (z_score * special.ndtr(z_score) + density)
+        mean = covariance @ self._dual_weights + asked.features @ self._weight_means
+        return mean, numpy.maximum(prior_variance - explained_variance, 0) + self._noise
+
+    def expected_improvement(self, asked: Inputs) -> Array:
+        """Return by how much each point is expected to fall below the best target so far, apart from noise."""
+        mean, variance = self.predict(asked)
+        return expected_improvement(self._best - mean, variance - self._noise)
+
+
+def expected_improvement(lead: Array, variance: Array) -> Array:
+    """Return the expected positive part of normal variables, each with a mean in `lead`."""
+    deviation = numpy.sqrt(numpy.maximum(variance, MIN_VARIANCE))
+    z_score = lead / deviation
+    density = numpy.exp(-(z_score**2) / 2) / numpy.sqrt(2 * numpy.pi)
+    return deviation * (z_score * special.ndtr(z_score) + density)

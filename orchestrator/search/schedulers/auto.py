@@ -1,8 +1,9 @@
 """Implements `scheduler: auto`: two ways of spending compute, and a measure of which to trust.
 
-Screening starts many trials, and pauses each at an early rung. Following takes the trial, paused or new, that promises
-most for its cost, and runs it for as long as its own curve could still win. A model of the known final results makes
-that choice, with a trial's early rank as one input. The less weight that input earns, the more goes to following.
+Screening pauses each trial at rungs that lie three times apart. Every stage from one rung to the next gets about the
+same compute, and gives it to the trial with the best expected end. Following takes a trial, paused or new, and runs it
+for as long as its curve could still win. It goes by the known final results, with a trial's early rank as only one
+input. So it finds the late starters that screening drops, and the less weight that input earns, the more it gets.
 
 Compute is counted in typical whole runs. A "source" is an earlier sweep or another cell that the search learns from.
 Under `search.share_cells`, the "pilot" is the first cell, which runs ahead so that the others can learn from it.
@@ -11,7 +12,8 @@ Under `search.share_cells`, the "pilot" is the first cell, which runs ahead so t
 import math
 import random
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy
 
@@ -21,20 +23,23 @@ from orchestrator.search.budget.policy import Budget
 from orchestrator.search.candidate import SLACK, Candidate
 from orchestrator.search.models import curves
 from orchestrator.search.models import gaussian_process as gp
+from orchestrator.search.models.columns import Array
+from orchestrator.search.models.proposals import propose_points
 from orchestrator.search.models.run_length import RunLengths
-from orchestrator.search.schedulers.auto_models import COST_LEADERS, AutoModels
+from orchestrator.search.schedulers.auto_models import AutoModels
 from orchestrator.search.schedulers.base import Decision, Scheduler, SearchProgress
+from orchestrator.search.schedulers.compute_use import ComputeUse, compute_use
 from orchestrator.search.schedulers.costs import Costs
 from orchestrator.search.schedulers.final_score_model import FinalScoreModel
-from orchestrator.search.schedulers.leaderboard import Leaderboard
-from orchestrator.search.schedulers.trial_sample import Sample, Training, TrialSampler
+from orchestrator.search.schedulers.leaderboard import EARLY_SHARE, Leaderboard
+from orchestrator.search.schedulers.trial_sample import Sample, TrialSampler
 from orchestrator.search.warm_start.sources import WarmStartSources
-from orchestrator.search.warm_start.surrogate import OPENING_TRIALS, Surrogate, best_first
+from orchestrator.search.warm_start.surrogate import OPENING_TRIALS, EncodedPoint, Surrogate, best_first
 from orchestrator.spec import methods
 from orchestrator.spec.space import Cell, Point
 
 LOWEST_RUNG = 0.01  # of a run
-HIGHEST_RUNG = 0.14  # of a run
+HIGHEST_RUNG = 0.6  # of a run
 RUNG_FACTOR = 3  # from one rung to the next
 MAX_RUNGS = 40
 # Until a trial has completed, a run is guessed to have so many reports, or to be so much longer than the furthest.
@@ -42,25 +47,33 @@ GUESSED_REPORTS = 40
 GUESSED_LENGTH_FACTOR = 1.5
 MAX_REPORTS_OF_NAMED_LENGTH = 1000
 
-WARM_UP_TRIALS = 36  # so many trials are screened before any is followed
-WARM_UP_SAVED_BY_TRUST = 0.75  # the fraction of those trials that a fully trusted source makes needless
-MIN_FOLLOW_SHARE = 0.4  # the fraction of the compute for following, if early ranks predict final ones
-MAX_FOLLOW_SHARE = 0.7  # the same fraction, if they do not
-COMPUTE_SHARE = 0.42  # following ends at this fraction of the compute that running all trials in full would take
+HEAD_START = 0.5  # whole runs that go to new trials before the stages take turns, unless a source is trusted
+LAST_STAGE_SHARE = 1.5  # the compute of the stage that ends a run, as a multiple of any other stage's
+MIN_GAIN = 0.001  # a paused trial with less expected improvement in its rank is not continued
+RANDOM_SHARE = 0.1  # of the screened trials are drawn at random
+RANDOM_POINTS_OFFERED = 20  # the first that is valid is taken
+TRUST_STUCK_LEADER_SHARE = 1 / 3  # of the screened trials are chosen as if a stuck leader had merely converged
+MIN_FOLLOW_SHARE = 0.25  # the fraction of the compute for following, if early ranks predict final ones
+MAX_FOLLOW_SHARE = 0.6  # the same fraction, if they do not
+FOLLOW_STEP = 0.3  # whole runs that one more followed trial is expected to take
+COMPUTE_SHARE = 0.42  # with `search.trials`, the search ends at this fraction of the compute that running all trials in full would take
 MIN_PLANNED_RUNS = 2
-MIN_RESERVED_TRIALS = 10  # new trials that are held back for following
+MIN_RESERVED_TRIALS = 10  # new trials that are held back until some runs have ended
 PILOT_RUNS = 6  # whole runs by which the pilot cell goes ahead
 MAX_PAUSED = 64  # trials. Each holds a checkpoint to resume from, and perhaps its best weights
 
 
-class _Situation(NamedTuple):
+@dataclass
+class _Situation:
     """What one decision rests on."""
 
     open_cell: Cell | None  # the cell that a new trial would be in, if one may start
     board: Leaderboard
     costs: Costs
-    affordable_runs: float
+    used: ComputeUse
+    affordable_runs: float  # under the budget
     generator: random.Random
+    new_points: Sequence[EncodedPoint] = ()  # of the open cell, to choose among
 
 
 def _planned_runs(size: float) -> float:
@@ -137,50 +150,20 @@ class Auto(Scheduler):
         end = self.end or _guess_end(sample, first_report, self.run_lengths)
         if not first_report:
             return Leaderboard(sample, end, rungs=[])
-        # A run with few reports still gets one rung, and a second if that lies within its first third.
-        highest = max(HIGHEST_RUNG * end, min(RUNG_FACTOR * first_report, end / 3), first_report)
         all_levels = (first_report * RUNG_FACTOR**level for level in range(MAX_RUNGS))
-        rungs = [rung for rung in all_levels if rung * SLACK <= highest and rung >= LOWEST_RUNG * end * SLACK]
+        typical_end = self.mean_end or end
+        rungs = [rung for rung in all_levels if LOWEST_RUNG * typical_end * SLACK <= rung < HIGHEST_RUNG * typical_end]
         return Leaderboard(sample, end, rungs)
 
     def _costs(self, board: Leaderboard) -> Costs:
-        return Costs(board.sample, self._models.points, board.end, self._budget, self.run_lengths)
+        return Costs(board.sample, self._models.points, self.mean_end or board.end, self._budget, self.run_lengths)
 
     def _followed_and_active(self) -> list[Candidate]:
         return [trial for trial in self._sampler.open_trials() if trial.active and trial in self._followed]
 
-    def _compute_used(self, board: Leaderboard, costs: Costs) -> Training:
-        """Return the compute used so far and what is as good as committed, in typical whole runs.
-
-        Every trial will at least reach its first report, and one that is being followed is taken to go half the rest.
-        Training counts as following from where the trial was taken up, or else from the highest rung.
-        """
-        highest_rung = max(board.rungs, default=0)
-        total = 0.0
-        on_following = 0.0
-        for trial in board.sample.trials:
-            if trial.active and trial in self._followed:
-                heading_for = (trial.reached + board.end) / 2
-            else:
-                heading_for = self.first_report or 0
-            progress = max(trial.reached, heading_for)
-            total += costs.between(trial, 0, progress)
-            on_following += costs.between(trial, self._followed.get(trial, highest_rung), progress)
-        if board.sample.weights:
-            left_out = self._progress_left_out(board.sample, highest_rung)
-            total += costs.of_left_out(left_out.total)
-            on_following += costs.of_left_out(left_out.on_following)
-        return Training(total=total, on_following=on_following)
-
-    def _progress_left_out(self, sample: Sample, highest_rung: float) -> Training:
-        """Return the progress of all trials that are not in the sample, counted as in `_compute_used`."""
-        first_report = self.first_report or 0
-
-        def progress_of(trial: Candidate) -> Training:
-            progress = max(trial.reached, first_report)
-            return Training(total=progress, on_following=max(progress - self._followed.get(trial, highest_rung), 0))
-
-        return self._sampler.training_left_out(sample, progress_of, rule=(first_report, highest_rung))
+    def _owed_runs(self, board: Leaderboard, costs: Costs) -> float:
+        """Return what it costs to finish the leader, if that is paused."""
+        return float(costs.to_finish([trial for trial in board.top(1) if trial.waiting]).sum())
 
     def _affordable_runs(self, board: Leaderboard, costs: Costs) -> float:
         """Return the whole runs that the budget pays for, after finishing the leader and the followed trials.
@@ -189,20 +172,20 @@ class Auto(Scheduler):
         """
         if not self._budget or not costs.typical_run:
             return math.inf
-        paused_leader = [trial for trial in board.top(1) if trial.waiting]
-        owed_runs = costs.to_finish([*paused_leader, *self._followed_and_active()]).sum()
+        owed_runs = self._owed_runs(board, costs) + costs.to_finish(self._followed_and_active()).sum()
         return float(self._budget.left_for_scope(self.trials, self._budget_share) / costs.typical_run - owed_runs)
 
-    def _runs_in_all(self, used_runs: float, affordable_runs: float) -> float:
-        """Return the compute that the search will have had at its end: as planned, or what the budget allows."""
-        return min(_planned_runs(self.size), used_runs + affordable_runs)
+    @property
+    def _planned_runs(self) -> float:
+        """The compute that the search may take, if no budget ends it first."""
+        return methods.SEARCH_RUNS * len(self.cells) if self.open_ended else _planned_runs(self.size)
 
     @property
     def _trials_to_screen(self) -> float:
-        """The number of trials that are screened.
+        """The number of trials that may start at once. The others are spread over the rest of the search.
 
-        A grid screens all. A search holds back a fifth of its trials, to follow them from their start. It holds back at
-        least MIN_RESERVED_TRIALS, but never more than half.
+        A grid screens all. A search holds back a fifth of its trials, to choose them by the runs that have ended. It
+        holds back at least MIN_RESERVED_TRIALS, but never more than half.
         """
         if not self.cells[0].searched:
             return self.size
@@ -214,21 +197,24 @@ class Auto(Scheduler):
             return False
         board = self._leaderboard()
         costs = self._costs(board)
-        used_runs = self._compute_used(board, costs).total
-        head_start = min(PILOT_RUNS, self._runs_in_all(used_runs, self._affordable_runs(board, costs)) / 2)
+        used_runs = compute_use(board, costs, self._followed).total
+        runs_in_all = min(self._planned_runs, used_runs + self._affordable_runs(board, costs))
+        head_start = min(PILOT_RUNS, runs_in_all / 2)
         return used_runs < head_start and len(self.trials) < (self._trials_to_screen + self.size) / 2 - 1
 
     def has_ended(self, trial: Candidate) -> bool:
         """Tell whether the trial counts against `limits.patience`. One that was only screened says too little."""
         has_stopped = trial.waiting or super().has_ended(trial)
-        return has_stopped and (trial.record.state in ("completed", "diverged") or trial in self._followed)
+        is_past_screening = trial in self._followed or trial.reached > EARLY_SHARE * (self.end or math.inf)
+        return has_stopped and (trial.record.state in ("completed", "diverged") or is_past_screening)
 
     # Judging a running trial
 
     def judge(self, trial: Candidate, report: Report) -> Action:
-        """Set a trial aside if it is hopeless, if it trails at a rung, or if its screening is over.
+        """Set a trial aside if it is hopeless, or if it has reached a rung and is not followed.
 
-        A trial that can save is paused. One that cannot is stopped for good, and never just for ending its screening.
+        A trial that can save is paused, unless it is the best at an early rung and would go on at once. One that cannot
+        save is stopped for good, unless it is among the leaders.
         """
         if self.is_at_end(trial):
             return Action.CONTINUE
@@ -240,10 +226,11 @@ class Auto(Scheduler):
         just_crossed = [rung for rung in board.rungs if trial.previously_reached < rung * SLACK <= trial.reached]
         if trial in self._followed or not just_crossed:
             return Action.CONTINUE
+        if not report.saves:
+            return Action.CONTINUE if board.is_among_leaders(trial) else Action.STOP
         rung = just_crossed[-1]
-        if report.saves and rung == board.rungs[-1]:  # its screening is over
-            return Action.PAUSE
-        return Action.CONTINUE if trial in board.leaders_at(rung, at_least_one=not report.saves) else set_aside
+        goes_on_at_once = RUNG_FACTOR * rung <= EARLY_SHARE * board.end and not board.share_ahead(trial, rung)
+        return Action.CONTINUE if goes_on_at_once else Action.PAUSE
 
     def is_worth_saving(self, trial: Candidate, seconds: float, pause: float) -> bool:
         """Tell whether the training `seconds` that a checkpoint is expected to save exceed the `pause` to write it.
@@ -273,9 +260,13 @@ class Auto(Scheduler):
             self._budget.refused = True
         if self.closing or affordable_runs <= 0:
             return self._finish_a_leader(board)
-        generator = random.Random(f"{self._cell_seed} {len(self.trials)} {len(self._followed)}")
         situation = _Situation(
-            open_cell=open_cell, board=board, costs=costs, affordable_runs=affordable_runs, generator=generator
+            open_cell=open_cell,
+            board=board,
+            costs=costs,
+            used=compute_use(board, costs, self._followed),
+            affordable_runs=affordable_runs,
+            generator=random.Random(f"{self._cell_seed} {len(self.trials)} {len(self._followed)}"),
         )
         with gp.one_thread():
             self._models.surrogate.refresh()
@@ -286,13 +277,11 @@ class Auto(Scheduler):
         """Return the search's next step, or None if it has none for now.
 
         The first of these that applies is taken: start one of the opening trials, which need no model; spend the last
-        trial on a source's best point; follow a trial; promote a paused trial to its next rung; screen a new trial.
+        trial on a source's best point; follow a trial; screen one.
         """
         cell = situation.open_cell
         board = situation.board
-        is_screening = cell is not None and len(self.trials) < self._trials_to_screen
-        is_opening = not board.scored or (is_screening and len(self.trials) < OPENING_TRIALS)
-        if cell and is_opening:
+        if cell and (not board.scored or len(self.trials) < self._opening_trials(cell, board)):
             points = self._models.surrogate.opening_points(cell, len(self.trials)) if cell.searched else []
             return Decision(points=tuple(points))
         if not board.scored:
@@ -304,82 +293,129 @@ class Auto(Scheduler):
             if winners:
                 return self._follow_new(winners)
 
-        promotable = board.promotable(situation.costs, at_least_one=not is_screening)
-        promotable = [trial for trial in promotable if self._budget.lets_start(trial)]
-        decision = self._follow_if_due(situation, has_other_work=bool(promotable) or is_screening)
-        if decision:
-            return decision
-        if promotable:
-            return Decision(trial=promotable[0])
-        if not cell:
-            return None
-        if not cell.searched:
-            return Decision()
-        return Decision(points=tuple(self._models.points_to_screen(cell, board, situation.costs, situation.generator)))
+        if cell and cell.searched:
+            situation.new_points = self._models.untried_points(cell, board, situation.generator)
+        return self._follow_if_due(situation) or self._screen(situation)
 
-    def _follow_if_due(self, situation: _Situation, has_other_work: bool) -> Decision | None:
-        """Return a decision to follow a trial, or None if the slot should not go to following.
+    def _opening_trials(self, cell: Cell, board: Leaderboard) -> float:
+        """Return how many trials start before a model chooses. They are fewer where each costs a whole run."""
+        count = OPENING_TRIALS if board.rungs else min(len(cell.dimensions()) + 2, OPENING_TRIALS)
+        return min(count, self._trials_to_screen)
 
-        Nothing is followed once the planned compute is used up. Before that, following gets the slot if there is no
-        other work (no trial to screen or promote), or if it has had less than its fraction of the compute so far.
+    def _runs_left(self, situation: _Situation) -> float:
+        """Return the planned compute that is left, after the leader's end and the first stage of each trial to come."""
+        board = situation.board
+        if not self.end:
+            return math.inf
+        runs_left = self._planned_runs - situation.used.total
+        if self.open_ended:
+            return runs_left - self._owed_runs(board, situation.costs)
+        return runs_left - max(self.size - len(self.trials), 0) * min(board.rungs, default=0) / board.end
+
+    def _is_payable(self, situation: _Situation) -> Array:
+        """Tell for each contender, and then for each new point, whether there is the compute to run it to its end.
+
+        If the budget pays for none, this also marks it as having refused work.
+        """
+        paused = situation.board.contenders
+        to_finish = situation.costs.to_finish(paused, situation.new_points)
+        may_start = [self._budget.lets_start(trial) for trial in paused] + [True] * len(situation.new_points)
+        is_payable: Array = (to_finish <= situation.affordable_runs) & numpy.array(may_start, bool)
+        if may_start and not is_payable.any():
+            self._budget.refused = True
+        runs_left = self._runs_left(situation)
+        return is_payable & (to_finish <= runs_left if self.open_ended else runs_left > 0)
+
+    # Screening
+
+    def _screen(self, situation: _Situation) -> Decision | None:
+        """Give the slot to the stage that has had the least compute, and there to the trial that promises most.
+
+        A stage is passed over if a trial at an earlier one promises more, since that is also cheaper to find out about.
         """
         board = situation.board
-        used = self._compute_used(board, situation.costs)
-        unstarted_trials = max(self.size - len(self.trials), 0)
-        owed_to_unstarted = unstarted_trials * min(board.rungs, default=0) / board.end
-        if self.end and used.total + owed_to_unstarted >= _planned_runs(self.size):
+        paused = board.contenders
+        gains = self._models.rung_model(board).gains(situation.new_points)
+        gains_for_price = gains / situation.costs.prices(paused, situation.new_points)
+        is_payable = self._is_payable(situation)
+
+        best_paused: dict[int, Candidate] = {}  # by stage
+        best_gain: dict[int, float] = {}
+        for index in numpy.argsort(-gains_for_price[: len(paused)], kind="stable"):
+            stage = board.next_rung(paused[index])
+            if stage not in best_paused and is_payable[index] and gains[index] >= MIN_GAIN:
+                best_paused[stage] = paused[index]
+                best_gain[stage] = gains_for_price[index]
+        new_gain = gains_for_price[len(paused) :].max(initial=0)
+        if self._may_start_another(situation) and new_gain >= best_gain.get(0, 0):
+            best_paused.pop(0, None)
+            best_gain[0] = new_gain
+
+        for stage in self._stages_in_turn(situation):
+            gain_at_earlier_stage = max((gain for other, gain in best_gain.items() if other < stage), default=0)
+            if stage in best_gain and best_gain[stage] >= gain_at_earlier_stage:
+                if stage in best_paused:
+                    return Decision(trial=best_paused[stage])
+                break
+        if not situation.open_cell:
             return None
-        if not has_other_work:
-            return self._follow_best(situation, self._models.final_score_model(board))
-        # The upper bound is checked first, since the exact fraction needs a model to be fitted.
-        if used.on_following >= MAX_FOLLOW_SHARE * used.total or not self._is_warmed_up(situation, used.total):
+        return Decision(points=tuple(self._points_to_screen(situation, gains_for_price[len(paused) :])))
+
+    def _may_start_another(self, situation: _Situation) -> bool:
+        """Tell whether a new trial is due. Those that are held back start in step with the compute that is used."""
+        reserved_trials = self.size - self._trials_to_screen
+        due_trials = self._trials_to_screen + reserved_trials * situation.used.total / self._planned_runs
+        return situation.open_cell is not None and len(self.trials) < due_trials
+
+    def _stages_in_turn(self, situation: _Situation) -> list[int]:
+        """Return the stages in the order of the compute that each would have had after one more trial."""
+        board = situation.board
+        stage_lengths = numpy.diff([0, *board.rungs, board.end]) / board.end
+        claims = situation.used.by_stage + stage_lengths
+        claims[0] -= HEAD_START * (1 - self._models.trust_in_sources(board))
+        claims[-1] /= LAST_STAGE_SHARE
+        return [int(stage) for stage in numpy.argsort(claims, kind="stable")]
+
+    def _points_to_screen(self, situation: _Situation, gains: Array) -> list[Point]:
+        """Return points for a new trial: in the order of their `gains`, or now and then chosen in another way."""
+        cell = situation.open_cell
+        if not cell or not cell.searched:
+            return []
+        board = situation.board
+        if board.rungs and situation.generator.random() < RANDOM_SHARE:
+            return propose_points(cell, [], situation.generator, RANDOM_POINTS_OFFERED)
+        if board.is_leader_stuck and situation.generator.random() < TRUST_STUCK_LEADER_SHARE:
+            model = self._models.rung_model(board, trust_stuck_leader=True)
+            gains = model.gains(situation.new_points)[len(board.contenders) :]
+        return best_first(situation.new_points, gains)
+
+    # Following
+
+    def _follow_if_due(self, situation: _Situation) -> Decision | None:
+        """Return a decision to follow a trial, if one has completed and following has had less than its share."""
+        board = situation.board
+        share_with_one_more = (situation.used.on_following + FOLLOW_STEP) / max(situation.used.total, FOLLOW_STEP)
+        # The upper bound is checked first, since the exact share needs a model to be fitted.
+        if not board.finishers or not board.rungs or share_with_one_more >= MAX_FOLLOW_SHARE:
             return None
         model = self._models.final_score_model(board)
-        follow_share = MAX_FOLLOW_SHARE - (MAX_FOLLOW_SHARE - MIN_FOLLOW_SHARE) * model.agreement
-        if used.on_following >= follow_share * used.total:
+        if share_with_one_more >= MAX_FOLLOW_SHARE - (MAX_FOLLOW_SHARE - MIN_FOLLOW_SHARE) * model.agreement:
             return None
         return self._follow_best(situation, model)
 
-    def _is_warmed_up(self, situation: _Situation, used_runs: float) -> bool:
-        """Tell whether enough trials have been screened, or a third of the compute used, for following to begin.
-
-        The more the sources are trusted, the fewer screened trials are enough.
-        """
-        if len(self.trials) >= min(WARM_UP_TRIALS, self._trials_to_screen):
-            return True
-        if used_runs > self._runs_in_all(used_runs, situation.affordable_runs) / 3:
-            return True
-        trust = self._models.trust_in_sources(situation.board)
-        return len(self.trials) >= WARM_UP_TRIALS * (1 - WARM_UP_SAVED_BY_TRUST * trust)
-
     def _follow_best(self, situation: _Situation, model: FinalScoreModel) -> Decision | None:
-        """Follow the paused trial or the new point that promises most for its cost, if one is worth it and payable.
-
-        Otherwise return None. If none is payable, this also marks the budget as having refused work.
-        """
-        cell = situation.open_cell
+        """Follow the paused trial or the new point that promises most for its price, if any is payable."""
         board = situation.board
-        costs = situation.costs
         paused = board.contenders
-        new_points = self._models.untried_points(cell, board, situation.generator) if cell and cell.searched else []
-        if not paused and not new_points:
-            return self._follow_new() if cell else None
-
-        # Each array has an entry for each paused trial, followed by one for each new point.
-        may_start = [self._budget.lets_start(trial) for trial in paused] + [True] * len(new_points)
-        is_payable = (costs.to_finish(paused, new_points) <= situation.affordable_runs) & may_start
+        is_payable = self._is_payable(situation)
         if not is_payable.any():
-            self._budget.refused = True
             return None
-        gains = model.gains(new_points, running=self._followed_and_active())
-        gain_per_cost = costs.gain_per_cost(gains, paused, new_points, board.top(COST_LEADERS))
-        gain_per_cost = numpy.where(is_payable, gain_per_cost, -math.inf)
-        best = int(gain_per_cost.argmax())
-        if gain_per_cost[best] < 0:
-            return None
+        gains = model.gains(situation.new_points, running=self._followed_and_active())
+        gains = numpy.where(is_payable, gains / situation.costs.prices(paused, situation.new_points), -math.inf)
+        best = int(gains.argmax())
         if best < len(paused):
             return self._follow_paused(board.first_to_run_for(paused[best]))
-        return self._follow_new(best_first(new_points, gain_per_cost[len(paused) :]))
+        return self._follow_new(best_first(situation.new_points, gains[len(paused) :]))
 
     def _follow_paused(self, trial: Candidate) -> Decision:
         """Return the decision to follow a paused trial, with the note that restores this after a restart."""
@@ -403,7 +439,7 @@ class Auto(Scheduler):
 
     def resumable(self) -> Iterable[Candidate]:
         board = self._leaderboard()
-        return board.promotable(self._costs(board), at_least_one=True)
+        return filter(board.is_among_leaders, board.contenders)
 
     # Bounding the paused trials
 
@@ -431,7 +467,7 @@ class Auto(Scheduler):
         if board.contenders:
             with gp.one_thread():
                 self._models.surrogate.refresh()
-                gains = dict(zip(board.contenders, self._models.final_score_model(board).gains(), strict=True))
+                gains = dict(zip(board.contenders, self._models.rung_model(board).gains(), strict=True))
         best_by_loss = set(sorted(paused, key=board.loss)[: max(MAX_PAUSED // 4, 1)])
         return sorted(
             paused, key=lambda trial: (trial in gains, trial in best_by_loss, gains.get(trial, 0), -board.loss(trial))

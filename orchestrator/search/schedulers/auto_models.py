@@ -14,18 +14,13 @@ import numpy
 from orchestrator.search.candidate import Candidate
 from orchestrator.search.models import gaussian_process as gp
 from orchestrator.search.models.columns import Array
-from orchestrator.search.models.proposals import propose_points
-from orchestrator.search.schedulers.costs import Costs
 from orchestrator.search.schedulers.final_score_model import FinalScoreModel
 from orchestrator.search.schedulers.leaderboard import Leaderboard
-from orchestrator.search.warm_start.surrogate import EncodedPoint, Surrogate, best_first
+from orchestrator.search.schedulers.rung_model import RungModel
+from orchestrator.search.warm_start.surrogate import EncodedPoint, Surrogate
 from orchestrator.spec.space import Cell, Point
 
 REFIT_GROWTH = 1.2  # the hyperparameters are fitted again once the number of results has grown by this factor
-RANDOM_SHARE = 0.1  # of the screened trials are drawn at random
-RANDOM_POINTS_OFFERED = 20  # the first that is valid is taken
-TRUST_STUCK_LEADER_SHARE = 1 / 3  # of the screened trials are chosen as if a stuck leader had merely converged
-COST_LEADERS = 3  # a trial's cost is compared with the cheapest of so many of the best
 
 
 class AutoModels:
@@ -73,6 +68,15 @@ class AutoModels:
         """Return a model of how well each trial or point would end."""
         return FinalScoreModel(board, self.points, self.surrogate, self._fit(board, board.early_losses()))
 
+    def rung_model(self, board: Leaderboard, trust_stuck_leader: bool = False) -> RungModel:
+        """Return a model of how each trial or point would rise through the rungs."""
+        first_losses = board.losses(until=board.first_rung, trust_stuck_leader=trust_stuck_leader)
+        first_model = self._fit(board, first_losses)
+        # Trials that have no result yet are entered with their predictions, so that parallel slots do not pick alike.
+        unreported = [trial for trial in board.sample.trials if trial.active and not trial.running_losses]
+        first_model.add_pending(self._inputs(unreported[-gp.MAX_MODELLED_TRIALS :]))
+        return RungModel(board, self.points, self.surrogate, first_model, gp.normal_scores(first_losses, board.weights))
+
     def trust_in_sources(self, board: Leaderboard) -> float:
         """Return how far the results so far bear out the warm start, from 0 to 1. It is 0 without one."""
         if not self.surrogate.sources:
@@ -85,26 +89,7 @@ class AutoModels:
 
     def untried_points(self, cell: Cell, board: Leaderboard, generator: random.Random) -> list[EncodedPoint]:
         """Return new points of the cell to choose among."""
-        return self._untried_points(cell, self._fit(board, board.losses()), board, generator)
-
-    def _untried_points(
-        self, cell: Cell, model: gp.GaussianProcess, board: Leaderboard, generator: random.Random
-    ) -> list[EncodedPoint]:
         losses = dict(zip(board.scored, board.losses(), strict=True))
+        model = self._fit(board, board.losses(until=board.first_rung))
         ranked = sorted(board.sample.trials, key=lambda trial: losses.get(trial, math.inf))
         return self.surrogate.untried_points(cell, model, [self.points[trial] for trial in ranked], generator)
-
-    def points_to_screen(self, cell: Cell, board: Leaderboard, costs: Costs, generator: random.Random) -> list[Point]:
-        """Return points for a new trial: by their expected improvement for their cost, or now and then at random."""
-        if generator.random() < RANDOM_SHARE:
-            return propose_points(cell, [], generator, RANDOM_POINTS_OFFERED)
-        trust_stuck_leader = generator.random() < TRUST_STUCK_LEADER_SHARE
-        model = self._fit(board, board.losses(trust_stuck_leader=trust_stuck_leader))
-        untried = self._untried_points(cell, model, board, generator)
-        if not untried:
-            return []
-        # Trials that have no result yet are entered with their predictions, so that parallel slots do not pick alike.
-        unreported = [trial for trial in board.sample.trials if trial.active and not trial.running_losses]
-        model.add_pending(self._inputs(unreported[-gp.MAX_MODELLED_TRIALS :]))
-        gains = model.expected_improvement(self.surrogate.inputs(untried))
-        return best_first(untried, costs.gain_per_cost(gains, [], untried, board.top(COST_LEADERS)))

@@ -1,7 +1,7 @@
 """Predicts how well a trial under `auto` would end, going by the trials that have settled.
 
 A trial has "settled" if it has completed or diverged, or if its curve shows that it cannot win. Its "early rank" is its
-rank at the highest rung. A "source" is an earlier sweep or another cell that the search learns from.
+rank at a rung early in the run. A "source" is an earlier sweep or another cell that the search learns from.
 """
 
 import math
@@ -15,7 +15,7 @@ from orchestrator.search.models.columns import Array
 from orchestrator.search.schedulers.leaderboard import Leaderboard
 from orchestrator.search.warm_start.surrogate import EncodedPoint, Surrogate
 
-EARLY_RANK_PRIOR = gp.Normal(mean=0.7, deviation=0.7)  # for the weight of a trial's early rank
+EARLY_RANK_PRIOR = gp.Normal(mean=0.3, deviation=0.7)  # for the weight of a trial's early rank
 
 
 class FinalScoreModel:
@@ -28,7 +28,7 @@ class FinalScoreModel:
         surrogate: Surrogate,
         early_model: gp.GaussianProcess,
     ) -> None:
-        """`early_model` predicts the rank at the highest rung, and stands in for it where a point has not run."""
+        """`early_model` predicts the early rank, and stands in for it where a point has not run."""
         self._board = board
         self._points = points
         self._surrogate = surrogate
@@ -39,8 +39,8 @@ class FinalScoreModel:
         self._feature_centre = numpy.zeros(len(self._prior))
         self._model: gp.GaussianProcess | None = None  # None until a trial has settled with a finite loss
 
-        final_losses = dict(zip(board.scored, board.losses(), strict=True))
-        settled = sorted(board.settled, key=lambda trial: final_losses[trial])[: gp.MAX_MODELLED_TRIALS]
+        final_losses = {board.scored[index]: loss for index, loss in board.known_losses(math.inf).items()}
+        settled = sorted(final_losses, key=lambda trial: final_losses[trial])[: gp.MAX_MODELLED_TRIALS]
         finite = [trial for trial in settled if final_losses[trial] < math.inf]
         if finite:
             # It is mostly leaders that have settled, so their features are far from zero on average.

@@ -4,20 +4,20 @@ Losses are only compared within a "phase". Under a wsd learning rate schedule (w
 and the cooldown are two phases for each length of run. All other schedules have one phase in common.
 """
 
+import bisect
 import heapq
 import itertools
 import math
-import statistics
-from collections import Counter, defaultdict
 from functools import cached_property
 from typing import NamedTuple
 
 from orchestrator.search.candidate import SLACK, Candidate, Phase
 from orchestrator.search.models import curves
-from orchestrator.search.schedulers.costs import Costs
 from orchestrator.search.schedulers.trial_sample import Sample
 
-ONE_PROMOTED_IN = 4  # trials, at each rung
+ONE_LEADER_IN = 3  # trials, at each rung
+FINISHERS = 2  # so many of the best completed trials show how a run goes on
+EARLY_SHARE = 0.15  # of a run. A trial's "early rank" is that at the highest rung within it
 
 
 class _StableLeader(NamedTuple):
@@ -25,18 +25,6 @@ class _StableLeader(NamedTuple):
 
     trial: Candidate
     loss: float
-
-
-class _Ranking(NamedTuple):
-    """The trials of one phase that have reached a rung, best first, and stuck ones last."""
-
-    ranks: dict[Candidate, int]  # counted from 0, among all the trials that these stand for
-    size: int  # the number of those trials
-
-    def promotion_count(self, at_least_one: bool) -> int:
-        """Return how many of the best are promoted."""
-        count = self.size // ONE_PROMOTED_IN
-        return max(count, 1) if at_least_one else count
 
 
 class Leaderboard:
@@ -78,17 +66,19 @@ class Leaderboard:
         flags = curves.stuck(smoothed_curves, [self.loss(trial) for trial in self.scored])
         return set(itertools.compress(self.scored, flags))
 
+    @property
+    def is_leader_stuck(self) -> bool:
+        """Whether the best trial seems to learn nothing."""
+        return any(leader in self._stuck for leader in self.top(1))
+
     def losses(self, until: float = math.inf, trust_stuck_leader: bool = False) -> list[float]:
         """Return the loss of each scored trial as the models see it. A stuck trial is as bad as one that diverged.
 
         Args:
             until: A trial that has passed this progress counts with the loss that it had there.
-            trust_stuck_leader: If the best trial is stuck, count none as stuck, since it may have converged before
-                its first report.
+            trust_stuck_leader: Count none as stuck, since a stuck leader may have converged before its first report.
         """
-        stuck = self._stuck
-        if trust_stuck_leader and min(self.scored, key=self.loss) in stuck:
-            stuck = set()
+        stuck = set() if trust_stuck_leader else self._stuck
         return [math.inf if trial in stuck else self._loss_until(trial, until) for trial in self.scored]
 
     def _loss_until(self, trial: Candidate, progress: float) -> float:
@@ -97,8 +87,44 @@ class Leaderboard:
         return present_loss if earlier_loss is None else earlier_loss
 
     def early_losses(self) -> list[float]:
-        """Return the loss of each scored trial at the highest rung, as the models see it."""
-        return self.losses(until=max(self.rungs, default=math.inf))
+        """Return the loss of each scored trial at the rung that gives its early rank, as the models see it."""
+        early_rungs = [rung for rung in self.rungs if rung * SLACK <= EARLY_SHARE * self.end]
+        return self.losses(until=max(early_rungs, default=self.first_rung))
+
+    @property
+    def first_rung(self) -> float:
+        """The progress at which trials are first compared. Without rungs, that is only at their ends."""
+        return self.rungs[0] if self.rungs else math.inf
+
+    def next_rung(self, trial: Candidate) -> int:
+        """Return the index of the first rung that the trial has not reached, or the number of rungs past the last."""
+        return bisect.bisect_right(self.rungs, trial.reached / SLACK)
+
+    def known_losses(self, rung: float) -> dict[int, float]:
+        """Return the losses that are known at a rung, by the trial's index in `scored`. Infinity stands for the end.
+
+        A settled trial is known at every rung. A hopeless one counts with the loss at which it would probably end.
+        """
+        losses = {}
+        for index, trial in enumerate(self.scored):
+            loss = trial.loss_at(rung)
+            if loss is None and trial in self._settled_set:
+                loss = self.final_loss(trial) if rung == math.inf else self.loss(trial)
+            if loss is not None:
+                losses[index] = math.inf if trial in self._stuck else loss
+        return losses
+
+    @cached_property
+    def finishers(self) -> list[Candidate]:
+        """The best few trials that have completed, best first."""
+        completed = [trial for trial in self.scored if trial.record.state == "completed"]
+        return heapq.nsmallest(FINISHERS, completed, key=self.loss)
+
+    def final_loss(self, trial: Candidate) -> float:
+        """Return the loss at which the trial has ended, or would end if it went on as the best completed one did."""
+        if not self.finishers or trial.record.state in ("completed", "diverged"):
+            return self.loss(trial)
+        return curves.final_loss_like(self.finishers[0], trial)
 
     @cached_property
     def _stable_leaders(self) -> dict[Phase, _StableLeader]:
@@ -144,7 +170,7 @@ class Leaderboard:
         if len(trial.running_losses) < 2:
             return False
         best_loss = self._loss_to_beat.get(trial.phase_at(trial.reached))
-        return best_loss is not None and curves.is_hopeless(trial, best_loss, self.end)
+        return best_loss is not None and curves.is_hopeless(trial, best_loss, self.end, self.finishers)
 
     @cached_property
     def settled(self) -> list[Candidate]:
@@ -154,59 +180,33 @@ class Leaderboard:
         ]
 
     @cached_property
+    def _settled_set(self) -> set[Candidate]:
+        return set(self.settled)
+
+    @cached_property
     def contenders(self) -> list[Candidate]:
         """The paused trials that are still worth continuing."""
-        return [trial for trial in self.scored if trial.waiting and not self.is_hopeless(trial)]
+        return [trial for trial in self.scored if trial.waiting and trial not in self._settled_set]
 
-    def _rankings_at(self, rung: float) -> list[_Ranking]:
-        """Return the trials that have reached a rung, as one ranking for each phase."""
-        losses: dict[Candidate, float] = {}
-        for trial in self.sample.trials:
-            loss = trial.loss_at(rung)
-            if loss is not None and trial.record.state != "diverged":
-                losses[trial] = loss
-        ranks_by_phase: dict[Phase, dict[Candidate, int]] = defaultdict(dict)
-        sizes: Counter[Phase] = Counter()
-        for trial in sorted(losses, key=lambda trial: (trial in self._stuck, losses[trial])):
-            phase = trial.phase_at(rung)
-            ranks_by_phase[phase][trial] = sizes[phase]
-            sizes[phase] += self.sample.weights.get(trial, 1)
-        return [_Ranking(ranks=ranks, size=sizes[phase]) for phase, ranks in ranks_by_phase.items()]
+    def share_ahead(self, trial: Candidate, rung: float) -> float:
+        """Return the share of the trials that have reached a rung in this one's phase, and were better there.
 
-    def leaders_at(self, rung: float, at_least_one: bool) -> list[Candidate]:
-        """Return the trials that rank well enough at a rung to be promoted.
-
-        These are the best quarter in each phase. `at_least_one` promotes the best even among fewer than four trials.
+        A stuck trial is behind all that are not.
         """
-        leaders: list[Candidate] = []
-        for ranking in self._rankings_at(rung):
-            count = ranking.promotion_count(at_least_one)
-            leaders.extend(trial for trial, rank in ranking.ranks.items() if rank < count)
-        return leaders
+        phase = trial.phase_at(rung)
+        own_standing = (trial in self._stuck, trial.loss_at(rung))
+        ahead = 0
+        total = 0
+        for other, weight in zip(self.scored, self.weights, strict=True):
+            loss = other.loss_at(rung)
+            if loss is None or other.record.state == "diverged" or other.phase_at(rung) != phase:
+                continue
+            total += weight
+            if (other in self._stuck, loss) < own_standing:
+                ahead += weight
+        return ahead / total if total else 0.0
 
-    def promotable(self, costs: Costs, at_least_one: bool) -> list[Candidate]:
-        """Return the paused trials that have earned the next rung, with those of the highest rung first.
-
-        `at_least_one` is as in `leaders_at`.
-        """
-        contenders = set(self.contenders)
-        promotable = []
-        for rung, next_rung in reversed(list(itertools.pairwise(self.rungs))):
-            for ranking in self._rankings_at(rung):
-                count = ranking.promotion_count(at_least_one)
-                due = {
-                    rank: trial
-                    for trial, rank in ranking.ranks.items()
-                    if rank < count and trial in contenders and trial.reached < next_rung * SLACK
-                }
-                if not due:
-                    continue
-                # A costly trial must rank higher: one at four times the usual cost, in the better half of the leaders.
-                usual_cost = statistics.median(costs.whole_run(trial) for trial in ranking.ranks)
-                for rank, trial in due.items():
-                    if rank * math.sqrt(costs.whole_run(trial) / usual_cost) < count:
-                        promotable.append(trial)
-        if self.rungs:
-            # The rungs move up once a run has turned out long, which leaves some paused trials below the lowest.
-            promotable.extend(trial for trial in self.contenders if trial.reached < self.rungs[0] * SLACK)
-        return promotable
+    def is_among_leaders(self, trial: Candidate) -> bool:
+        """Tell whether the trial was in the best third at the last rung that it reached. It is so before the first."""
+        rungs_reached = self.rungs[: self.next_rung(trial)]
+        return not rungs_reached or self.share_ahead(trial, rungs_reached[-1]) < 1 / ONE_LEADER_IN

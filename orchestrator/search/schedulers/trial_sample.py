@@ -7,8 +7,6 @@ closed ones, the best are, and an even sample of the others, in which each trial
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable
-from fractions import Fraction
 from typing import NamedTuple
 
 from orchestrator.core.trial_record import ENDED
@@ -24,13 +22,6 @@ class Sample(NamedTuple):
 
     trials: list[Candidate]
     weights: dict[Candidate, int]  # for how many trials one stands, where that is more than itself
-
-
-class Training(NamedTuple):
-    """An amount of training, and the part of it that counts as following."""
-
-    total: float
-    on_following: float
 
 
 class _Place(NamedTuple):
@@ -50,7 +41,7 @@ class _Closed(NamedTuple):
 
 
 class TrialSampler:
-    """Keeps the closed trials sorted and their training summed. A sample depends only on how the trials stand."""
+    """Keeps the closed trials sorted. A sample depends only on how the trials stand."""
 
     def __init__(self) -> None:
         self._order: dict[Candidate, int] = {}
@@ -58,12 +49,6 @@ class TrialSampler:
         self._closed: dict[Candidate, _Closed] = {}
         self._by_loss: list[_Place] = []
         self._by_stable_loss: dict[Phase, list[_Place]] = defaultdict(list)
-        # The sums are exact, so that they do not depend on the order in which trials closed, which a restart changes.
-        self._counted: dict[Candidate, Training] = {}
-        self._uncounted: dict[Candidate, None] = {}
-        self._total = Fraction()
-        self._on_following = Fraction()
-        self._counted_under: Hashable = None
 
     def note_change(self, trial: Candidate) -> None:
         """Note that a trial has joined or changed."""
@@ -76,11 +61,6 @@ class TrialSampler:
         if closed.stable_phase and closed.stable_place:
             places = self._by_stable_loss[closed.stable_phase]
             del places[bisect.bisect_left(places, closed.stable_place)]
-        self._uncounted.pop(trial, None)
-        counted = self._counted.pop(trial, None)
-        if counted:
-            self._total -= Fraction(counted.total)
-            self._on_following -= Fraction(counted.on_following)
 
     def open_trials(self) -> list[Candidate]:
         """Return the open trials, in the order in which they joined."""
@@ -103,7 +83,6 @@ class TrialSampler:
             bisect.insort(self._by_stable_loss[stable.phase], stable_place)
             closed = _Closed(place=place, stable_phase=stable.phase, stable_place=stable_place)
         self._closed[trial] = closed
-        self._uncounted[trial] = None
 
     def sample(self) -> Sample:
         """Return the trials to look at."""
@@ -118,26 +97,3 @@ class TrialSampler:
             if stable:
                 chosen.update(place.trial for place in self._by_stable_loss[stable.phase][:1])
         return Sample(trials=sorted(chosen, key=lambda trial: self._order[trial]), weights=weights)
-
-    def training_left_out(self, sample: Sample, measure: Callable[[Candidate], Training], rule: Hashable) -> Training:
-        """Return the training of all the trials that the latest sample leaves out.
-
-        `measure` gives one trial's. It is asked once for each closed trial, and again only if `rule` has changed.
-        """
-        if rule != self._counted_under:
-            self._counted_under = rule
-            self._counted = {}
-            self._uncounted = dict.fromkeys(self._closed)
-            self._total = Fraction()
-            self._on_following = Fraction()
-        for trial in self._uncounted:
-            training = measure(trial)
-            self._counted[trial] = training
-            self._total += Fraction(training.total)
-            self._on_following += Fraction(training.on_following)
-        self._uncounted = {}
-        sampled = [self._counted[trial] for trial in sample.trials if trial in self._counted]
-        return Training(
-            total=float(self._total) - sum(training.total for training in sampled),
-            on_following=float(self._on_following) - sum(training.on_following for training in sampled),
-        )

@@ -1,0 +1,54 @@
+"""Adds up where the compute of a search under `auto` has gone. All amounts are in typical whole runs.
+
+A "stage" is the training from one rung to the next. The first stage starts from nothing, and the last ends the run.
+"""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from orchestrator.search.candidate import Candidate
+from orchestrator.search.schedulers.costs import Costs
+from orchestrator.search.schedulers.leaderboard import Leaderboard
+from orchestrator.spec.space import Cell
+
+
+@dataclass
+class ComputeUse:
+    """The compute that has been used, together with what the running trials are about to use."""
+
+    by_stage: list[float]
+    on_following: float = 0.0
+
+    @property
+    def total(self) -> float:
+        """The compute of all stages and of following."""
+        return sum(self.by_stage) + self.on_following
+
+
+def compute_use(
+    board: Leaderboard, costs: Costs, followed: Mapping[Candidate, float], cell: Cell | None = None
+) -> ComputeUse:
+    """Return the compute of all the board's trials, or of those in one cell.
+
+    `followed` has the progress at which each followed trial was taken up. A running trial counts up to its next rung.
+    If it is followed, it counts with half of the rest of its run.
+    """
+    bounds = [0, *board.rungs, float("inf")]
+    use = ComputeUse(by_stage=[0.0] * (len(bounds) - 1))
+    for trial in board.sample.trials:
+        if cell and trial.spec.cell is not cell:
+            continue
+        progress = trial.reached
+        if trial.active and trial in followed:
+            progress = max(progress, (progress + board.end) / 2)
+        elif trial.active:
+            progress = max(progress, min(bounds[board.next_rung(trial) + 1], board.end))
+        weight = board.sample.weights.get(trial, 1)
+        staged_progress = min(progress, followed.get(trial, progress))
+        use.on_following += weight * costs.between(trial, staged_progress, progress)
+        for stage, (start, stop) in enumerate(itertools.pairwise(bounds)):
+            if staged_progress <= start:
+                break
+            use.by_stage[stage] += weight * costs.between(trial, start, min(stop, staged_progress))
+    return use
