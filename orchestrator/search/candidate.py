@@ -135,6 +135,11 @@ class Candidate:
         index = bisect.bisect_left(self.progress, progress * SLACK)
         return self.running_losses[index] if index < len(self.running_losses) else None
 
+    def progress_at(self, progress: float) -> float | None:
+        """Return the progress of the first report that reaches this one, or None if none does."""
+        index = bisect.bisect_left(self.progress, progress * SLACK)
+        return self.progress[index] if index < len(self.progress) else None
+
     def phase_at(self, progress: float) -> Phase:
         """Return the phase of the first report that reaches this progress, or of the last report if none does."""
         schedule = self._wsd_schedule()

@@ -56,7 +56,7 @@ TRUST_STUCK_LEADER_SHARE = 1 / 3  # of the screened trials are chosen as if a st
 MIN_FOLLOW_SHARE = 0.25  # the fraction of the compute for following, if early ranks predict final ones
 MAX_FOLLOW_SHARE = 0.6  # the same fraction, if they do not
 FOLLOW_STEP = 0.3  # whole runs that one more followed trial is expected to take
-COMPUTE_SHARE = 0.42  # with `search.trials`, the search ends at this fraction of the compute that running all trials in full would take
+COMPUTE_SHARE = 0.42  # a search with `search.trials` takes this fraction of the compute of running them all in full
 MIN_PLANNED_RUNS = 2
 MIN_RESERVED_TRIALS = 10  # new trials that are held back until some runs have ended
 PILOT_RUNS = 6  # whole runs by which the pilot cell goes ahead
@@ -213,8 +213,7 @@ class Auto(Scheduler):
     def judge(self, trial: Candidate, report: Report) -> Action:
         """Set a trial aside if it is hopeless, or if it has reached a rung and is not followed.
 
-        A trial that can save is paused, unless it is the best at an early rung and would go on at once. One that cannot
-        save is stopped for good, unless it is among the leaders.
+        A trial that can save is paused. One that cannot is stopped for good, though not at a rung where it leads.
         """
         if self.is_at_end(trial):
             return Action.CONTINUE
@@ -223,14 +222,10 @@ class Auto(Scheduler):
         # A guess at the run's length is no ground for a stop that cannot be undone.
         if (self.end or report.saves) and board.is_hopeless(trial):
             return set_aside
-        just_crossed = [rung for rung in board.rungs if trial.previously_reached < rung * SLACK <= trial.reached]
-        if trial in self._followed or not just_crossed:
+        has_crossed_a_rung = any(trial.previously_reached < rung * SLACK <= trial.reached for rung in board.rungs)
+        if trial in self._followed or not has_crossed_a_rung:
             return Action.CONTINUE
-        if not report.saves:
-            return Action.CONTINUE if board.is_among_leaders(trial) else Action.STOP
-        rung = just_crossed[-1]
-        goes_on_at_once = RUNG_FACTOR * rung <= EARLY_SHARE * board.end and not board.share_ahead(trial, rung)
-        return Action.CONTINUE if goes_on_at_once else Action.PAUSE
+        return Action.CONTINUE if not report.saves and board.is_among_leaders(trial) else set_aside
 
     def is_worth_saving(self, trial: Candidate, seconds: float, pause: float) -> bool:
         """Tell whether the training `seconds` that a checkpoint is expected to save exceed the `pause` to write it.

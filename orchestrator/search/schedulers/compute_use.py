@@ -3,7 +3,7 @@
 A "stage" is the training from one rung to the next. The first stage starts from nothing, and the last ends the run.
 """
 
-import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -34,8 +34,8 @@ def compute_use(
     `followed` has the progress at which each followed trial was taken up. A running trial counts up to its next rung.
     If it is followed, it counts with half of the rest of its run.
     """
-    bounds = [0, *board.rungs, float("inf")]
-    use = ComputeUse(by_stage=[0.0] * (len(bounds) - 1))
+    stage_ends = [*board.rungs, math.inf]
+    use = ComputeUse(by_stage=[0.0] * len(stage_ends))
     for trial in board.sample.trials:
         if cell and trial.spec.cell is not cell:
             continue
@@ -43,12 +43,16 @@ def compute_use(
         if trial.active and trial in followed:
             progress = max(progress, (progress + board.end) / 2)
         elif trial.active:
-            progress = max(progress, min(bounds[board.next_rung(trial) + 1], board.end))
+            progress = max(progress, min(stage_ends[board.next_rung(trial)], board.end))
         weight = board.sample.weights.get(trial, 1)
         staged_progress = min(progress, followed.get(trial, progress))
         use.on_following += weight * costs.between(trial, staged_progress, progress)
-        for stage, (start, stop) in enumerate(itertools.pairwise(bounds)):
-            if staged_progress <= start:
+        start = 0.0
+        for stage, rung in enumerate(stage_ends):
+            # A trial goes on to its first report at or past a rung, and all of that belongs to the stage.
+            stop = min(trial.progress_at(rung) or math.inf, staged_progress)
+            use.by_stage[stage] += weight * costs.between(trial, start, stop)
+            if stop == staged_progress:
                 break
-            use.by_stage[stage] += weight * costs.between(trial, start, min(stop, staged_progress))
+            start = stop
     return use
