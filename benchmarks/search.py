@@ -45,15 +45,14 @@ def _key(column):
     return "params." + "".join(letter if letter.isalnum() else "_" for letter in column)
 
 
-def _spec(replays, seed, trials):
-    """Return a spec that searches each replay's table under `auto`. Several tables are the cells of one grid."""
+def _spec(replays, keys):
+    """Return a spec that searches each replay's table, with these keys. Several tables are the cells of one grid."""
     spaces = [{_key(column): axis for column, axis in replay.table.space.items()} for replay in replays]
     if len(spaces) == 1:
         space = spaces[0]
     else:
         variants = {f"t{index}": {"params.table_name": f"t{index}", **axes} for index, axes in enumerate(spaces)}
         space = {"table": {"grid": variants}}
-    fewest_rows = min(len(replay.table.curves) for replay in replays)
     return load(
         {
             "name": "replay",
@@ -61,19 +60,25 @@ def _spec(replays, seed, trials):
             "function": f"{__file__}:main",
             "objective": {"minimize": "loss"},
             "space": space,
-            "scheduler": "auto",
-            "search": {"trials": trials or fewest_rows, "seed": seed, "share_cells": True},
+            **keys,
         }
     )
 
 
 def run_auto(replays, seed, trials=None, earlier=()):
-    """Search the replays with `scheduler: auto`, and return the results in the form that `learn_from` takes.
+    """Search the replays with `scheduler: auto`. By default there are as many trials as the smallest table has rows."""
+    fewest_rows = min(len(replay.table.curves) for replay in replays)
+    search = {"trials": trials or fewest_rows, "seed": seed, "share_cells": True}
+    return run_spec(replays, {"scheduler": "auto", "search": search}, earlier)
+
+
+def run_spec(replays, keys, earlier=()):
+    """Search the replays under a spec with these keys, and return the results in the form that `learn_from` takes.
 
     Each trial acts as a user's function with a `save`, so the scheduler learns neither a curve's length nor the
     table's rows. A cell whose replay is over gets no more compute.
     """
-    spec = _spec(replays, seed, trials)
+    spec = _spec(replays, keys)
     history = History()
     history.apply(
         Run(

@@ -161,6 +161,7 @@ class TrialLifecycle:
         self.budget.note(trial)
 
         scheduler = self.layout.scheduler(trial)
+        trial.run_lengths = scheduler.run_lengths
         if not repeat:
             scheduler.add(trial, self.history.notes.get(spec.id, []))
             self.warm_start.add(trial)

@@ -7,7 +7,7 @@ from orchestrator.core.trial_record import TrialRecord
 from orchestrator.recipes.recipe import Recipe
 from orchestrator.search.budget.run_times import RunTimes, pace
 from orchestrator.search.budget.spending import Spending
-from orchestrator.search.candidate import Candidate
+from orchestrator.search.candidate import SLACK, Candidate
 from orchestrator.spec.space import Cell
 from orchestrator.spec.trials import TrialSpec
 
@@ -33,8 +33,8 @@ class CostForecast:
         self._observations = 0
         self._observations_at_fit = 0
         self._whole_run_seconds: dict[str, float | None] = {}  # by trial id, from the present fit
-        # The furthest progress of a completed trial in each cell, and under None in the whole sweep.
-        self._run_ends: dict[Cell | None, float] = {}
+        # The completed trial that came furthest in each cell, and under None in the whole sweep.
+        self._furthest: dict[Cell | None, Candidate] = {}
         self._scale: Sequence[float] = ()  # the steps in an epoch and the tokens in a step, as last measured
 
     def observe(self, trial: Candidate) -> None:
@@ -43,10 +43,11 @@ class CostForecast:
         self.count_observation()
         if trial.record.state != "completed" or not trial.progress:
             return
-        if not self._run_ends:
+        if not self._furthest:
             self._observations_at_fit = 0  # the first completed run is always worth a new fit
         for key in (None, trial.spec.cell):
-            self._run_ends[key] = max(self._run_ends.get(key, 0), trial.reached)
+            if key not in self._furthest or trial.reached > self._furthest[key].reached:
+                self._furthest[key] = trial
 
     def count_observation(self) -> None:
         """Note that more is known about run times, which brings the next fit closer."""
@@ -78,8 +79,9 @@ class CostForecast:
             end = trajectory.end / steps_per_progress
         else:
             steps_per_progress = 1
-            end = self._run_ends.get(trial.spec.cell, self._run_ends.get(None))
-            if end is not None and record.progress > end:  # the trials that have completed ended early
+            furthest = self._furthest.get(trial.spec.cell, self._furthest.get(None))
+            end = furthest.reached * trial.relative_length if furthest else None
+            if end is not None and record.progress * SLACK > end:  # the trials that have completed ended early
                 return None
 
         shared_steps = record.shared_steps if is_running else self._shared_depth(trial)
@@ -106,7 +108,7 @@ class CostForecast:
         seconds_per_progress = pace(record)
         if not seconds_per_progress:
             seconds_per_progress = record.busy_seconds / record.progress if record.progress > 0 else 0
-        gap = trial.reached - trial.previously_reached
+        gap = (trial.reached - trial.previously_reached) * trial.relative_length
         return self._spending.share_for_seconds(trial.spec, gap * seconds_per_progress)
 
 

@@ -26,12 +26,14 @@ from orchestrator.search.models import gaussian_process as gp
 from orchestrator.search.models.columns import Array
 from orchestrator.search.models.proposals import propose_points
 from orchestrator.search.models.run_length import RunLengths
+from orchestrator.search.outlook import Outlook
 from orchestrator.search.schedulers.auto_models import AutoModels
 from orchestrator.search.schedulers.base import Decision, Scheduler, SearchProgress
 from orchestrator.search.schedulers.compute_use import ComputeUse, compute_use
 from orchestrator.search.schedulers.costs import Costs
 from orchestrator.search.schedulers.final_score_model import FinalScoreModel
 from orchestrator.search.schedulers.leaderboard import EARLY_SHARE, Leaderboard
+from orchestrator.search.schedulers.prospects import outlook_of
 from orchestrator.search.schedulers.trial_sample import Sample, TrialSampler
 from orchestrator.search.warm_start.sources import WarmStartSources
 from orchestrator.search.warm_start.surrogate import OPENING_TRIALS, EncodedPoint, Surrogate, best_first
@@ -59,6 +61,7 @@ FOLLOW_STEP = 0.3  # whole runs that one more followed trial is expected to take
 COMPUTE_SHARE = 0.42  # a search with `search.trials` takes this fraction of the compute of running them all in full
 MIN_PLANNED_RUNS = 2
 MIN_RESERVED_TRIALS = 10  # new trials that are held back until some runs have ended
+RACE_LEADERS = 3  # so many trials run to their ends under `seeds: auto`, so that the race has entrants
 PILOT_RUNS = 6  # whole runs by which the pilot cell goes ahead
 MAX_PAUSED = 64  # trials. Each holds a checkpoint to resume from, and perhaps its best weights
 
@@ -162,8 +165,15 @@ class Auto(Scheduler):
         return [trial for trial in self._sampler.open_trials() if trial.active and trial in self._followed]
 
     def _owed_runs(self, board: Leaderboard, costs: Costs) -> float:
-        """Return what it costs to finish the leader, if that is paused."""
-        return float(costs.to_finish([trial for trial in board.top(1) if trial.waiting]).sum())
+        """Return what it costs to finish the leaders that are paused."""
+        return float(costs.to_finish([trial for trial in self._leaders(board) if trial.waiting]).sum())
+
+    def _leaders(self, board: Leaderboard) -> list[Candidate]:
+        """Return the trials that must run to their ends: the best, or the best few if only those are repeated."""
+        if not self.trials:
+            return []
+        seeds = self.trials[0].spec.settings.seeds
+        return board.top(min(seeds.top or RACE_LEADERS, RACE_LEADERS) if seeds.races else seeds.top or 1)
 
     def _affordable_runs(self, board: Leaderboard, costs: Costs) -> float:
         """Return the whole runs that the budget pays for, after finishing the leader and the followed trials.
@@ -190,6 +200,16 @@ class Auto(Scheduler):
         if not self.cells[0].searched:
             return self.size
         return self.size - min(max(MIN_RESERVED_TRIALS, self.size / 5), self.size / 2)
+
+    def outlook(self, cell: Cell) -> Outlook:
+        """Return the cell's outlook. What it costs to finish its leader counts as spent."""
+        board = self._leaderboard()
+        costs = self._costs(board)
+        if len(self.cells) > 1:
+            own_trials = [trial for trial in self.trials if trial.spec.cell is cell]
+            board = Leaderboard(Sample(trials=own_trials, weights={}), board.end, board.rungs)
+        spent_runs = compute_use(board, costs, self._followed).total + self._owed_runs(board, costs)
+        return outlook_of(board, cell, spent_runs)
 
     def goes_first(self) -> bool:
         """Tell whether this is the pilot cell, with less than half of its compute and of its reserved trials used."""
@@ -426,7 +446,7 @@ class Auto(Scheduler):
 
         Under wsd schedules, the best trial before the cooldown counts as a leader too.
         """
-        for leader in (*board.top(1), *board.leaders_before_cooldown()):
+        for leader in (*self._leaders(board), *board.leaders_before_cooldown()):
             if leader.waiting:
                 trial = board.first_to_run_for(leader)
                 return Decision(trial=trial) if trial in self._followed else self._follow_paused(trial)

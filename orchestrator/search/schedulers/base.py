@@ -13,6 +13,9 @@ from orchestrator.search.budget.policy import Budget
 from orchestrator.search.candidate import SLACK, Candidate
 from orchestrator.search.models.run_length import MAX_RUNS_FITTED, CompletedRun, RunLengths, positive_numbers
 from orchestrator.search.outlook import Outlook
+from orchestrator.search.schedulers.leaderboard import Leaderboard
+from orchestrator.search.schedulers.prospects import outlook_of
+from orchestrator.search.schedulers.trial_sample import Sample
 from orchestrator.search.warm_start.sources import WarmStartSources
 from orchestrator.spec import methods
 from orchestrator.spec.space import Cell, Point
@@ -83,7 +86,6 @@ class Scheduler:
     def add(self, trial: Candidate, notes: list[dict[str, Any]]) -> None:
         """Add a trial. After a restart, its curve and its stored notes must lead to the same decisions as before."""
         self.trials.append(trial)
-        trial.run_lengths = self.run_lengths
         self.observe(trial)
 
     def observe(self, trial: Candidate) -> None:
@@ -142,11 +144,13 @@ class Scheduler:
     def outlook(self, cell: Cell) -> Outlook:
         """Return what the search of one of the scope's cells has spent, and what it may still gain."""
         trials = [trial for trial in self.trials if trial.spec.cell is cell]
+        end = self.mean_end
         spent_runs = 0.0
         for trial in trials:
-            was_cut_short = self.end is not None and (trial.waiting or trial.record.state == "pruned")
-            spent_runs += min(trial.reached / (self.end or 1), 1) if was_cut_short else 1
-        return Outlook(spent_runs=spent_runs)
+            share_of_run = min(trial.reached / end, 1) if end and trial.record.state == "pruned" else 1
+            spent_runs += share_of_run * trial.relative_cost
+        board = Leaderboard(Sample(trials=trials, weights={}), self.end or math.inf, rungs=[])
+        return outlook_of(board, cell, spent_runs)
 
     def goes_first(self) -> bool:
         """Tell whether free slots go to this scheduler for now, and not to all scopes in turn."""

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from orchestrator.search.candidate import Candidate
 from orchestrator.search.schedulers.costs import Costs
 from orchestrator.search.schedulers.leaderboard import Leaderboard
-from orchestrator.spec.space import Cell
 
 
 @dataclass
@@ -26,10 +25,8 @@ class ComputeUse:
         return sum(self.by_stage) + self.on_following
 
 
-def compute_use(
-    board: Leaderboard, costs: Costs, followed: Mapping[Candidate, float], cell: Cell | None = None
-) -> ComputeUse:
-    """Return the compute of all the board's trials, or of those in one cell.
+def compute_use(board: Leaderboard, costs: Costs, followed: Mapping[Candidate, float]) -> ComputeUse:
+    """Return the compute of the board's trials.
 
     `followed` has the progress at which each followed trial was taken up. A running trial counts up to its next rung.
     If it is followed, it counts with half of the rest of its run.
@@ -37,8 +34,6 @@ def compute_use(
     stage_ends = [*board.rungs, math.inf]
     use = ComputeUse(by_stage=[0.0] * len(stage_ends))
     for trial in board.sample.trials:
-        if cell and trial.spec.cell is not cell:
-            continue
         progress = trial.reached
         if trial.active and trial in followed:
             progress = max(progress, (progress + board.end) / 2)

@@ -77,6 +77,7 @@ class JudgedInOrder(Scheduler):
         """Have the scheduler judge a trial's stored reports. If it passes them all, its stand-in follows it on."""
         record_so_far = replace(trial.record, state="running", reports=[])
         stand_in = Candidate(record=record_so_far, spec=trial.spec, objective=trial.objective)
+        stand_in.run_lengths = self._scheduler.run_lengths
         self._stand_ins[trial] = stand_in
         self._scheduler.add(stand_in, notes=[])
         for report in trial.record.reports:

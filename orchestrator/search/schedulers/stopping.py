@@ -74,12 +74,17 @@ class SuccessiveHalving(Scheduler):
         just_crossed = [
             rung for rung in self._rungs_reached(trial) if trial.previously_reached < rung * SLACK <= highest_rung
         ]
-        if not just_crossed or self.is_at_end(trial):
+        if not just_crossed or self.is_at_end(trial) or _is_in_grace_period(report, self.options):
             return Action.CONTINUE
         rung = just_crossed[-1]
         losses = self._sorted_losses[rung, trial.phase_at(rung)]
         survivors = math.ceil(len(losses) / self.options.reduction)
         return Action.CONTINUE if trial.running_losses[-1] <= losses[survivors - 1] else Action.STOP
+
+
+def _is_in_grace_period(report: Report, options: methods.Scheduler) -> bool:
+    """Tell whether a report is too early to be judged. `grace` counts its own steps, however long its run is."""
+    return report.progress <= 0 or report.progress < (options.grace or 0) * SLACK
 
 
 def _highest_rung(options: methods.Scheduler, end: float) -> float:
@@ -126,8 +131,7 @@ class MedianStopping(Scheduler):
         return unjudged_trials + judged_trials * fraction_of_judged_run
 
     def judge(self, trial: Candidate, report: Report) -> Action:
-        is_in_grace_period = trial.reached <= 0 or trial.reached < (self.options.grace or 0) * SLACK
-        if is_in_grace_period or self.is_at_end(trial):
+        if _is_in_grace_period(report, self.options) or self.is_at_end(trial):
             return Action.CONTINUE
         rival_losses = self._rival_losses(trial)
         if len(rival_losses) >= MEDIAN_MIN_RIVALS and trial.running_losses[-1] > statistics.median(rival_losses):
