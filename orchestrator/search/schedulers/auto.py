@@ -102,6 +102,7 @@ class Auto(Scheduler):
     def __init__(self, options: methods.Scheduler, seed: int, end: float | None, size: int, cells: list[Cell]) -> None:
         super().__init__(options, seed, end, size, cells)
         self._followed: dict[Candidate, float] = {}  # each with the progress at which it was taken up
+        self._promoted_at: dict[Candidate, float] = {}  # as the trial's own reports give its progress
         self._sampler = TrialSampler()
         self._given_up_ids: list[str] = []  # from a stored note, in case the driver died before it pruned them
 
@@ -133,6 +134,8 @@ class Auto(Scheduler):
             # does not count as followed and must be chosen again. A new trial does count, since it is queued anyway.
             if "followed" in note and (note["starts"] < starts or not starts):
                 self._followed[trial] = note["followed"]
+            if "promoted" in note:
+                self._promoted_at[trial] = note["promoted"]
             if "given_up" in note:
                 self._given_up_ids = note["given_up"]
 
@@ -235,7 +238,8 @@ class Auto(Scheduler):
 
         A trial that can save is paused. One that cannot is stopped for good, though not at a rung where it leads.
         """
-        if self.is_at_end(trial):
+        is_repeating_steps = report.progress <= self._promoted_at.get(trial, -1)  # it was paused without a checkpoint
+        if is_repeating_steps or self.is_at_end(trial):
             return Action.CONTINUE
         board = self._leaderboard()
         set_aside = Action.PAUSE if report.saves else Action.STOP
@@ -370,11 +374,16 @@ class Auto(Scheduler):
             gain_at_earlier_stage = max((gain for other, gain in best_gain.items() if other < stage), default=0)
             if stage in best_gain and best_gain[stage] >= gain_at_earlier_stage:
                 if stage in best_paused:
-                    return Decision(trial=best_paused[stage])
+                    return self._promote(best_paused[stage])
                 break
         if not situation.open_cell:
             return None
         return Decision(points=tuple(self._points_to_screen(situation, gains_for_price[len(paused) :])))
+
+    def _promote(self, trial: Candidate) -> Decision:
+        """Return the decision to run a paused trial to its next rung, with a note of how far it has come."""
+        self._promoted_at[trial] = trial.record.progress
+        return Decision(trial=trial, note={"promoted": trial.record.progress})
 
     def _may_start_another(self, situation: _Situation) -> bool:
         """Tell whether a new trial is due. Those that are held back start in step with the compute that is used."""
@@ -411,12 +420,16 @@ class Auto(Scheduler):
         board = situation.board
         share_with_one_more = (situation.used.on_following + FOLLOW_STEP) / max(situation.used.total, FOLLOW_STEP)
         # The upper bound is checked first, since the exact share needs a model to be fitted.
-        if not board.finishers or not board.rungs or share_with_one_more >= MAX_FOLLOW_SHARE:
+        if not self._has_completed_run(board) or not board.rungs or share_with_one_more >= MAX_FOLLOW_SHARE:
             return None
         model = self._models.final_score_model(board)
         if share_with_one_more >= MAX_FOLLOW_SHARE - (MAX_FOLLOW_SHARE - MIN_FOLLOW_SHARE) * model.agreement:
             return None
         return self._follow_best(situation, model)
+
+    @staticmethod
+    def _has_completed_run(board: Leaderboard) -> bool:
+        return any(trial.record.state == "completed" for trial in board.scored)
 
     def _follow_best(self, situation: _Situation, model: FinalScoreModel) -> Decision | None:
         """Follow the paused trial or the new point that promises most for its price, if any is payable."""

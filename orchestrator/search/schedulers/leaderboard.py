@@ -116,8 +116,8 @@ class Leaderboard:
 
     @cached_property
     def finishers(self) -> list[Candidate]:
-        """The best few trials that have completed, best first."""
-        completed = [trial for trial in self.scored if trial.record.state == "completed"]
+        """The best few trials that have completed and are not stuck, best first."""
+        completed = [trial for trial in self.scored if trial.record.state == "completed" and trial not in self._stuck]
         return heapq.nsmallest(FINISHERS, completed, key=self.loss)
 
     def final_loss(self, trial: Candidate) -> float:
