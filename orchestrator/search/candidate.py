@@ -11,7 +11,7 @@ from orchestrator.core.scoring.curve import LearningCurve
 from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.scoring.rule import BY_POSITION, Rule, rule_for
 from orchestrator.core.trial_record import TrialRecord
-from orchestrator.search.models.run_length import Law, RunLengths
+from orchestrator.search.run_length import Law, RunLengths
 from orchestrator.spec.space import Cell
 from orchestrator.spec.trials import TrialSpec
 

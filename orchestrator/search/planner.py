@@ -427,17 +427,20 @@ class Planner:
     def _conclude_search(self) -> bool:
         """Store the stops, prune what is left paused, and queue the repeats of the best. Return if that made work.
 
-        If configurations are left unstarted, this also notes in `ended_by` which limit kept them out.
+        If a limit has left configurations unstarted or trials paused, this also notes it in `ended_by`.
         """
         self._stops.store()
         has_unstarted_configurations = self._roster.room() > 0 and any(scope.next_cell() for scope in self.scopes)
-        if has_unstarted_configurations:
+        if has_unstarted_configurations or (self.budget.refused and self._has_paused_trials()):
             self.ended_by = self._limit_that_ended_the_search()
         for scope in self.scopes:
             if scope.scheduler.pauses:
                 self._prune_paused(scope.scheduler)
         self._lifecycle.add_repeats(self.replicate_schedule.due_after_search())
         return any(not self.sharing.waits(trial) for trial in self.ready)
+
+    def _has_paused_trials(self) -> bool:
+        return any(trial.waiting for trial in self.trials.values())
 
     def _limit_that_ended_the_search(self) -> str:
         if self._patience.is_out:

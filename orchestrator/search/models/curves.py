@@ -94,8 +94,8 @@ def stuck(curves: Sequence[Sequence[float]], losses: Sequence[float]) -> list[bo
 
 
 def _spread_of_starts(curves: Sequence[Sequence[float]]) -> float:
-    """Return the distance from the lowest of the curves' first values to their upper quartile."""
-    starts = sorted(curve[0] for curve in curves if curve)
+    """Return the distance from the lowest of the curves' distinct first values to their upper quartile."""
+    starts = sorted({curve[0] for curve in curves if curve})
     return starts[len(starts) * 3 // 4] - starts[0] if starts else 0.0
 
 

@@ -12,7 +12,6 @@ Under `search.share_cells`, the "pilot" is the first cell, which runs ahead so t
 import math
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy
@@ -23,20 +22,20 @@ from orchestrator.search.budget.policy import Budget
 from orchestrator.search.candidate import SLACK, Candidate
 from orchestrator.search.models import curves
 from orchestrator.search.models import gaussian_process as gp
-from orchestrator.search.models.columns import Array
-from orchestrator.search.models.proposals import propose_points
-from orchestrator.search.models.run_length import RunLengths
 from orchestrator.search.outlook import Outlook
+from orchestrator.search.run_length import RunLengths
 from orchestrator.search.schedulers.auto_models import AutoModels
 from orchestrator.search.schedulers.base import Decision, Scheduler, SearchProgress
-from orchestrator.search.schedulers.compute_use import ComputeUse, compute_use
+from orchestrator.search.schedulers.compute_use import compute_use
 from orchestrator.search.schedulers.costs import Costs
 from orchestrator.search.schedulers.final_score_model import FinalScoreModel
 from orchestrator.search.schedulers.leaderboard import EARLY_SHARE, Leaderboard
 from orchestrator.search.schedulers.prospects import outlook_of
+from orchestrator.search.schedulers.screening import Screening
+from orchestrator.search.schedulers.situation import Situation
 from orchestrator.search.schedulers.trial_sample import Sample, TrialSampler
 from orchestrator.search.warm_start.sources import WarmStartSources
-from orchestrator.search.warm_start.surrogate import OPENING_TRIALS, EncodedPoint, Surrogate, best_first
+from orchestrator.search.warm_start.surrogate import OPENING_TRIALS, Surrogate, best_first
 from orchestrator.spec import methods
 from orchestrator.spec.space import Cell, Point
 
@@ -49,12 +48,6 @@ GUESSED_REPORTS = 40
 GUESSED_LENGTH_FACTOR = 1.5
 MAX_REPORTS_OF_NAMED_LENGTH = 1000
 
-HEAD_START = 0.5  # whole runs that go to new trials before the stages take turns, unless a source is trusted
-LAST_STAGE_SHARE = 1.5  # the compute of the stage that ends a run, as a multiple of any other stage's
-MIN_GAIN = 0.001  # a paused trial with less expected improvement in its rank is not continued
-RANDOM_SHARE = 0.1  # of the screened trials are drawn at random
-RANDOM_POINTS_OFFERED = 20  # the first that is valid is taken
-TRUST_STUCK_LEADER_SHARE = 1 / 3  # of the screened trials are chosen as if a stuck leader had merely converged
 MIN_FOLLOW_SHARE = 0.25  # the fraction of the compute for following, if early ranks predict final ones
 MAX_FOLLOW_SHARE = 0.6  # the same fraction, if they do not
 FOLLOW_STEP = 0.3  # whole runs that one more followed trial is expected to take
@@ -66,20 +59,7 @@ PILOT_RUNS = 6  # whole runs by which the pilot cell goes ahead
 MAX_PAUSED = 64  # trials. Each holds a checkpoint to resume from, and perhaps its best weights
 
 
-@dataclass
-class _Situation:
-    """What one decision rests on."""
-
-    open_cell: Cell | None  # the cell that a new trial would be in, if one may start
-    board: Leaderboard
-    costs: Costs
-    used: ComputeUse
-    affordable_runs: float  # under the budget
-    generator: random.Random
-    new_points: Sequence[EncodedPoint] = ()  # of the open cell, to choose among
-
-
-def _planned_runs(size: float) -> float:
+def _runs_for_trials(size: float) -> float:
     """Return the compute, in whole runs, that a search of so many trials is meant to take."""
     return max(COMPUTE_SHARE * size, MIN_PLANNED_RUNS)
 
@@ -94,6 +74,11 @@ def _guess_end(sample: Sample, first_report: float, run_lengths: RunLengths | No
     if named_length and furthest < named_length <= MAX_REPORTS_OF_NAMED_LENGTH * first_report:
         return named_length
     return max(GUESSED_REPORTS * first_report, GUESSED_LENGTH_FACTOR * furthest) or 1.0
+
+
+def _may_follow(board: Leaderboard) -> bool:
+    """Tell whether following differs from screening, and has a completed run to go by."""
+    return bool(board.rungs) and any(trial.record.state == "completed" for trial in board.scored)
 
 
 class Auto(Scheduler):
@@ -113,7 +98,7 @@ class Auto(Scheduler):
         fraction_until_judged = max(curves.MIN_RUN_SHARE, curves.MIN_POINTS * search.first_report / search.end)
         runs_of_leaders = 1.2 * math.log(search.size + 1)
         uncapped = search.size * fraction_until_judged + runs_of_leaders
-        cap = _planned_runs(search.size) + 0.5  # the last trial that is followed runs on past the plan
+        cap = _runs_for_trials(search.size) + 0.5  # the last trial that is followed runs on past the plan
         first_reports_owed = (search.size - search.started) * search.first_report / search.end
         return max(min(uncapped, cap, search.size) - search.spent, first_reports_owed)
 
@@ -191,7 +176,7 @@ class Auto(Scheduler):
     @property
     def _planned_runs(self) -> float:
         """The compute that the search may take, if no budget ends it first."""
-        return methods.SEARCH_RUNS * len(self.cells) if self.open_ended else _planned_runs(self.size)
+        return methods.SEARCH_RUNS * len(self.cells) if self.open_ended else _runs_for_trials(self.size)
 
     @property
     def _trials_to_screen(self) -> float:
@@ -268,10 +253,7 @@ class Auto(Scheduler):
     # Filling a free slot
 
     def pick(self, open_cell: Cell | None) -> Decision | None:
-        """Go on with the search while patience and budget last, and otherwise finish a paused leader.
-
-        The random seed depends only on counts that a restart restores, so a restart does not change the draws.
-        """
+        """Go on with the search until it has stopped or its budget is spent, and otherwise finish a paused leader."""
         board = self._leaderboard()
         costs = self._costs(board)
         affordable_runs = self._affordable_runs(board, costs)
@@ -279,27 +261,17 @@ class Auto(Scheduler):
             self._budget.refused = True
         if self.closing or affordable_runs <= 0:
             return self._finish_a_leader(board)
-        situation = _Situation(
-            open_cell=open_cell,
-            board=board,
-            costs=costs,
-            used=compute_use(board, costs, self._followed),
-            affordable_runs=affordable_runs,
-            generator=random.Random(f"{self._cell_seed} {len(self.trials)} {len(self._followed)}"),
-        )
         with gp.one_thread():
             self._models.surrogate.refresh()
-            decision = self._explore(situation)
+            decision = self._explore(open_cell, board, costs, affordable_runs)
         return decision or self._finish_a_leader(board)
 
-    def _explore(self, situation: _Situation) -> Decision | None:
+    def _explore(self, cell: Cell | None, board: Leaderboard, costs: Costs, affordable_runs: float) -> Decision | None:
         """Return the search's next step, or None if it has none for now.
 
         The first of these that applies is taken: start one of the opening trials, which need no model; spend the last
         trial on a source's best point; follow a trial; screen one.
         """
-        cell = situation.open_cell
-        board = situation.board
         if cell and (not board.scored or len(self.trials) < self._opening_trials(cell, board)):
             points = self._models.surrogate.opening_points(cell, len(self.trials)) if cell.searched else []
             return Decision(points=tuple(points))
@@ -307,13 +279,12 @@ class Auto(Scheduler):
             return None
 
         is_last_trial = len(self.trials) == self.size - 1
-        if cell and self._shares_results and is_last_trial and situation.affordable_runs >= 1:
+        if cell and self._shares_results and is_last_trial and affordable_runs >= 1:
             winners = self._models.untried_winners(cell, board)
             if winners:
                 return self._follow_new(winners)
 
-        if cell and cell.searched:
-            situation.new_points = self._models.untried_points(cell, board, situation.generator)
+        situation = self._situation(cell, board, costs, affordable_runs)
         return self._follow_if_due(situation) or self._screen(situation)
 
     def _opening_trials(self, cell: Cell, board: Leaderboard) -> float:
@@ -321,128 +292,83 @@ class Auto(Scheduler):
         count = OPENING_TRIALS if board.rungs else min(len(cell.dimensions()) + 2, OPENING_TRIALS)
         return min(count, self._trials_to_screen)
 
-    def _runs_left(self, situation: _Situation) -> float:
-        """Return the planned compute that is left, after the leader's end and the first stage of each trial to come."""
-        board = situation.board
+    def _situation(self, cell: Cell | None, board: Leaderboard, costs: Costs, affordable_runs: float) -> Situation:
+        """Gather the options for a free slot. If the budget pays for none, this marks it as having refused work.
+
+        The random seed depends only on counts that a restart restores, so a restart does not change the draws.
+        """
+        generator = random.Random(f"{self._cell_seed} {len(self.trials)} {len(self._followed)}")
+        new_points = self._models.untried_points(cell, board, generator) if cell and cell.searched else []
+        paused = board.contenders
+        used = compute_use(board, costs, self._followed)
+
+        to_finish = costs.to_finish(paused, new_points)
+        may_start = [self._budget.lets_start(trial) for trial in paused] + [True] * len(new_points)
+        is_within_budget = (to_finish <= affordable_runs) & numpy.array(may_start, bool)
+        if may_start and not is_within_budget.any():
+            self._budget.refused = True
+        runs_left = self._runs_left(board, costs, used.total)
+        is_within_plan = to_finish <= runs_left if self.open_ended else runs_left > 0
+        return Situation(
+            board=board,
+            used=used,
+            open_cell=cell,
+            new_points=new_points,
+            prices=costs.prices(paused, new_points),
+            is_payable=is_within_budget & is_within_plan,
+            generator=generator,
+        )
+
+    def _runs_left(self, board: Leaderboard, costs: Costs, used_runs: float) -> float:
+        """Return the planned compute that is left, less what is owed to the leaders or to the trials yet to start."""
         if not self.end:
             return math.inf
-        runs_left = self._planned_runs - situation.used.total
         if self.open_ended:
-            return runs_left - self._owed_runs(board, situation.costs)
-        return runs_left - max(self.size - len(self.trials), 0) * min(board.rungs, default=0) / board.end
+            owed_runs = self._owed_runs(board, costs)
+        else:
+            owed_runs = max(self.size - len(self.trials), 0) * min(board.rungs, default=0) / board.end
+        return self._planned_runs - used_runs - owed_runs
 
-    def _is_payable(self, situation: _Situation) -> Array:
-        """Tell for each contender, and then for each new point, whether there is the compute to run it to its end.
+    def _screen(self, situation: Situation) -> Decision | None:
+        """Promote a paused trial or start a new one. If screening has nothing worth doing, follow a trial instead."""
+        screening = Screening(situation, self._models)
+        trial = screening.trial_to_promote(self._may_start_another(situation))
+        if trial:
+            self._promoted_at[trial] = trial.record.progress
+            return Decision(trial=trial, note={"promoted": trial.record.progress})
+        if _may_follow(situation.board) and (not situation.open_cell or screening.has_started_too_many):
+            decision = self._follow_best(situation, self._models.final_score_model(situation.board))
+            if decision:
+                return decision
+        return Decision(points=tuple(screening.points_to_start())) if situation.open_cell else None
 
-        If the budget pays for none, this also marks it as having refused work.
-        """
-        paused = situation.board.contenders
-        to_finish = situation.costs.to_finish(paused, situation.new_points)
-        may_start = [self._budget.lets_start(trial) for trial in paused] + [True] * len(situation.new_points)
-        is_payable: Array = (to_finish <= situation.affordable_runs) & numpy.array(may_start, bool)
-        if may_start and not is_payable.any():
-            self._budget.refused = True
-        runs_left = self._runs_left(situation)
-        return is_payable & (to_finish <= runs_left if self.open_ended else runs_left > 0)
-
-    # Screening
-
-    def _screen(self, situation: _Situation) -> Decision | None:
-        """Give the slot to the stage that has had the least compute, and there to the trial that promises most.
-
-        A stage is passed over if a trial at an earlier one promises more, since that is also cheaper to find out about.
-        """
-        board = situation.board
-        paused = board.contenders
-        gains = self._models.rung_model(board).gains(situation.new_points)
-        gains_for_price = gains / situation.costs.prices(paused, situation.new_points)
-        is_payable = self._is_payable(situation)
-
-        best_paused: dict[int, Candidate] = {}  # by stage
-        best_gain: dict[int, float] = {}
-        for index in numpy.argsort(-gains_for_price[: len(paused)], kind="stable"):
-            stage = board.next_rung(paused[index])
-            if stage not in best_paused and is_payable[index] and gains[index] >= MIN_GAIN:
-                best_paused[stage] = paused[index]
-                best_gain[stage] = gains_for_price[index]
-        new_gain = gains_for_price[len(paused) :].max(initial=0)
-        if self._may_start_another(situation) and new_gain >= best_gain.get(0, 0):
-            best_paused.pop(0, None)
-            best_gain[0] = new_gain
-
-        for stage in self._stages_in_turn(situation):
-            gain_at_earlier_stage = max((gain for other, gain in best_gain.items() if other < stage), default=0)
-            if stage in best_gain and best_gain[stage] >= gain_at_earlier_stage:
-                if stage in best_paused:
-                    return self._promote(best_paused[stage])
-                break
-        if not situation.open_cell:
-            return None
-        return Decision(points=tuple(self._points_to_screen(situation, gains_for_price[len(paused) :])))
-
-    def _promote(self, trial: Candidate) -> Decision:
-        """Return the decision to run a paused trial to its next rung, with a note of how far it has come."""
-        self._promoted_at[trial] = trial.record.progress
-        return Decision(trial=trial, note={"promoted": trial.record.progress})
-
-    def _may_start_another(self, situation: _Situation) -> bool:
+    def _may_start_another(self, situation: Situation) -> bool:
         """Tell whether a new trial is due. Those that are held back start in step with the compute that is used."""
         reserved_trials = self.size - self._trials_to_screen
         due_trials = self._trials_to_screen + reserved_trials * situation.used.total / self._planned_runs
         return situation.open_cell is not None and len(self.trials) < due_trials
 
-    def _stages_in_turn(self, situation: _Situation) -> list[int]:
-        """Return the stages in the order of the compute that each would have had after one more trial."""
-        board = situation.board
-        stage_lengths = numpy.diff([0, *board.rungs, board.end]) / board.end
-        claims = situation.used.by_stage + stage_lengths
-        claims[0] -= HEAD_START * (1 - self._models.trust_in_sources(board))
-        claims[-1] /= LAST_STAGE_SHARE
-        return [int(stage) for stage in numpy.argsort(claims, kind="stable")]
-
-    def _points_to_screen(self, situation: _Situation, gains: Array) -> list[Point]:
-        """Return points for a new trial: in the order of their `gains`, or now and then chosen in another way."""
-        cell = situation.open_cell
-        if not cell or not cell.searched:
-            return []
-        board = situation.board
-        if board.rungs and situation.generator.random() < RANDOM_SHARE:
-            return propose_points(cell, [], situation.generator, RANDOM_POINTS_OFFERED)
-        if board.is_leader_stuck and situation.generator.random() < TRUST_STUCK_LEADER_SHARE:
-            model = self._models.rung_model(board, trust_stuck_leader=True)
-            gains = model.gains(situation.new_points)[len(board.contenders) :]
-        return best_first(situation.new_points, gains)
-
-    # Following
-
-    def _follow_if_due(self, situation: _Situation) -> Decision | None:
-        """Return a decision to follow a trial, if one has completed and following has had less than its share."""
-        board = situation.board
+    def _follow_if_due(self, situation: Situation) -> Decision | None:
+        """Return a decision to follow a trial, if following has had less than its share of the compute."""
         share_with_one_more = (situation.used.on_following + FOLLOW_STEP) / max(situation.used.total, FOLLOW_STEP)
         # The upper bound is checked first, since the exact share needs a model to be fitted.
-        if not self._has_completed_run(board) or not board.rungs or share_with_one_more >= MAX_FOLLOW_SHARE:
+        if not _may_follow(situation.board) or share_with_one_more >= MAX_FOLLOW_SHARE:
             return None
-        model = self._models.final_score_model(board)
+        model = self._models.final_score_model(situation.board)
         if share_with_one_more >= MAX_FOLLOW_SHARE - (MAX_FOLLOW_SHARE - MIN_FOLLOW_SHARE) * model.agreement:
             return None
         return self._follow_best(situation, model)
 
-    @staticmethod
-    def _has_completed_run(board: Leaderboard) -> bool:
-        return any(trial.record.state == "completed" for trial in board.scored)
-
-    def _follow_best(self, situation: _Situation, model: FinalScoreModel) -> Decision | None:
+    def _follow_best(self, situation: Situation, model: FinalScoreModel) -> Decision | None:
         """Follow the paused trial or the new point that promises most for its price, if any is payable."""
-        board = situation.board
-        paused = board.contenders
-        is_payable = self._is_payable(situation)
-        if not is_payable.any():
+        if not situation.is_payable.any():
             return None
+        paused = situation.board.contenders
         gains = model.gains(situation.new_points, running=self._followed_and_active())
-        gains = numpy.where(is_payable, gains / situation.costs.prices(paused, situation.new_points), -math.inf)
+        gains = numpy.where(situation.is_payable, gains / situation.prices, -math.inf)
         best = int(gains.argmax())
         if best < len(paused):
-            return self._follow_paused(board.first_to_run_for(paused[best]))
+            return self._follow_paused(situation.board.first_to_run_for(paused[best]))
         return self._follow_new(best_first(situation.new_points, gains[len(paused) :]))
 
     def _follow_paused(self, trial: Candidate) -> Decision:
@@ -495,7 +421,8 @@ class Auto(Scheduler):
         if board.contenders:
             with gp.one_thread():
                 self._models.surrogate.refresh()
-                gains = dict(zip(board.contenders, self._models.rung_model(board).gains(), strict=True))
+                both_gains = self._models.rung_model(board).gains() + self._models.final_score_model(board).gains()
+            gains = dict(zip(board.contenders, both_gains, strict=True))
         best_by_loss = set(sorted(paused, key=board.loss)[: max(MAX_PAUSED // 4, 1)])
         return sorted(
             paused, key=lambda trial: (trial in gains, trial in best_by_loss, gains.get(trial, 0), -board.loss(trial))

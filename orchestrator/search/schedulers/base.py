@@ -11,8 +11,8 @@ from orchestrator.core.records import Checkpoint, Note, Report
 from orchestrator.core.trial_record import ENDED
 from orchestrator.search.budget.policy import Budget
 from orchestrator.search.candidate import SLACK, Candidate
-from orchestrator.search.models.run_length import MAX_RUNS_FITTED, CompletedRun, RunLengths, positive_numbers
 from orchestrator.search.outlook import Outlook
+from orchestrator.search.run_length import MAX_RUNS_FITTED, CompletedRun, RunLengths, positive_numbers
 from orchestrator.search.schedulers.leaderboard import Leaderboard
 from orchestrator.search.schedulers.prospects import outlook_of
 from orchestrator.search.schedulers.trial_sample import Sample

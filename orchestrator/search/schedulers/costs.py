@@ -17,7 +17,7 @@ from orchestrator.search.candidate import Candidate
 from orchestrator.search.models.columns import Array
 from orchestrator.search.models.gaussian_process import MAX_MODELLED_TRIALS
 from orchestrator.search.models.power_law import PowerLaw
-from orchestrator.search.models.run_length import RunLengths
+from orchestrator.search.run_length import RunLengths
 from orchestrator.search.schedulers.trial_sample import Sample
 from orchestrator.search.warm_start.surrogate import EncodedPoint
 

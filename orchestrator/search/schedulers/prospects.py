@@ -44,12 +44,16 @@ def outlook_of(board: Leaderboard, cell: Cell, spent_runs: float) -> Outlook:
     has_covered_axes = trial_count >= 2 * len(cell.dimensions()) + 2
     if leader.record.state != "completed" or board.is_leader_stuck or not has_covered_axes:
         return outlook
-    # Equal results count once, since trials that learn nothing all tie.
-    final_losses = board.known_losses(math.inf)
-    rival_losses = {loss for index, loss in final_losses.items() if not _breaks_constraints(board.scored[index])}
-    gaps = sorted(abs(loss - best_loss) for loss in rival_losses - {best_loss, math.inf})
+    final_losses = [
+        loss for index, loss in board.known_losses(math.inf).items() if not _breaks_constraints(board.scored[index])
+    ]
+    gaps = sorted(abs(loss - best_loss) for loss in set(final_losses) - {best_loss, math.inf})
     if len(gaps) < MIN_RIVALS:
         return outlook
+    # Trials that learn nothing all tie, so ties show that the top is flat only where most results are worse.
+    tied_count = final_losses.count(best_loss)
+    if 2 * tied_count <= len(final_losses):
+        gaps = [0.0] * (tied_count - 1) + gaps
     return outlook._replace(expected_gain=expected_gain(gaps, trial_count, spent_runs))
 
 
