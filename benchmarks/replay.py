@@ -52,6 +52,7 @@ class Table:
         target: The loss that the best 1% of the rows reach.
         compute: For each row, the compute spent up to each point. Without `epochs`, each point costs one.
         length: The mean compute of a row, which counts as one whole run.
+        can_pause: Whether its runs act as code that saves and resumes.
         cap: The cost of a search that never reaches the target.
     """
 
@@ -64,6 +65,7 @@ class Table:
         self.target = self._best_losses[math.ceil(len(rows) / 100) - 1]
         self.compute = [row.get("epochs") or range(1, len(row["curve"]) + 1) for row in rows]
         self.length = statistics.fmean(compute[-1] for compute in self.compute)
+        self.can_pause = True
         self.cap = round(MAX_RUNS * self.length)
         self._second_curves = [[sign * (value or math.nan) for value in row.get("test", ())] for row in rows]
         self.space = {}

@@ -137,11 +137,13 @@ def main():
     parser.add_argument("tables", nargs="+")
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--peer-cache", type=Path, help="a folder that keeps the peers' results between runs")
+    parser.add_argument("--no-pauses", action="store_true", help="act as code that cannot save")
     options = parser.parse_args()
     table_ratios = []
     for path in options.tables:
         name = Path(path).name.removesuffix(".json.gz")
         table = read(path)
+        table.can_pause = not options.no_pauses
         cached = options.peer_cache and options.peer_cache / f"{name}-{options.seeds}.json"
         peers = json.loads(cached.read_text()) if cached and cached.exists() else measure_peers(table, options.seeds)
         if cached:

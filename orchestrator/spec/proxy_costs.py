@@ -13,7 +13,7 @@ from orchestrator.recipes.size_model import SizeModel
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.training import durations
 
-RUNS_FOR_ALL_RUNGS = 1.6  # in each cell, in full runs
+RUNS_FOR_ALL_RUNGS = 1.3  # in each cell, in full runs
 OVERHEAD = 0.01  # what it takes to start and evaluate any trial, in full runs
 ASSUMED_STEP = 4  # where nothing tells, each rung is taken to be so many times cheaper than the next
 
@@ -72,7 +72,7 @@ def trial_counts(costs: Sequence[float], axis_count: int) -> list[int]:
 
     The rungs get equal compute, and what one cannot use goes to those after it.
     """
-    most_trials = 8 + 4 * axis_count
+    most_trials = 5 + 3 * axis_count
     runs_left = RUNS_FOR_ALL_RUNGS
     counts = []
     for index, cost in enumerate(costs):

@@ -72,9 +72,19 @@ class FullSizeGuide:
             return "the full-size trials did not score as it predicted"
         return None
 
+    @property
+    def _fewest_runs(self) -> int:
+        """The full runs that are made whatever the rungs show.
+
+        One is enough where the recipe chose the rungs and several of them can be held against each other. The expected
+        gain then still includes the risk that the full size differs from them all.
+        """
+        is_vouched_for = self._spec.settings.proxy == "auto" and len(self._evidence.cheaper_results) > 1
+        return 1 if is_vouched_for else CONFIRMING_RUNS
+
     def room(self) -> int:
         """Return how many full runs may start. After the confirming ones, each waits for the results before it."""
-        return max(CONFIRMING_RUNS - len(self._trials), 0 if self._evidence.running_points() else 1)
+        return max(self._fewest_runs - len(self._trials), 0 if self._evidence.running_points() else 1)
 
     def pick(self, open_cell: Cell | None) -> Decision | None:
         if not open_cell:
@@ -87,7 +97,7 @@ class FullSizeGuide:
     def outlook(self, cell: Cell) -> Outlook:
         own = self._evidence.own_results()
         best_loss = min(own.losses, default=math.inf)
-        if len(own.losses) < CONFIRMING_RUNS or best_loss == math.inf:
+        if len(own.losses) < self._fewest_runs or best_loss == math.inf:
             return Outlook(spent_runs=len(self._trials))
         surface, forecast = self._evidence.assess()
         is_trusted = not self._reason_to_drop()

@@ -15,7 +15,7 @@ from orchestrator.search.warm_start.surrogate import best_first
 from orchestrator.spec.space import Point
 
 HEAD_START = 0.5  # whole runs that go to new trials before the stages take turns, unless a source is trusted
-MAX_FIRST_STAGE_SHARE = 0.25  # of the compute, beyond that head start
+MAX_FIRST_STAGE_SHARE = 0.12  # of the compute, beyond that head start
 LAST_STAGE_SHARE = 1.5  # the compute of the last stage, as a multiple of any other stage's
 MIN_GAIN = 0.001  # a paused trial with less expected improvement in its rank is not promoted
 RANDOM_SHARE = 0.1  # of the new trials are drawn at random
