@@ -1,7 +1,8 @@
 """Estimates what a far longer search of a cell would still gain, from how close its best results lie together.
 
 The best of many draws rises with the logarithm of their number, in steps as large as the gaps among the best few. So
-the gain is those gaps, times the logarithm of how much longer a thorough search would be than this one has been.
+the gain grows with those gaps, and with the logarithm of how much longer a thorough search would be. That logarithm is
+squared, since on recorded searches a young one's gaps understate what is left.
 """
 
 import itertools
@@ -17,11 +18,10 @@ from orchestrator.search.schedulers.leaderboard import Leaderboard
 from orchestrator.spec.space import Cell
 
 MIN_RIVALS = 3  # results beside the best that must be known
-MAX_RIVALS = 4  # whose gaps to the best are averaged
-GAIN_PER_GAP = 0.85
-THOROUGH_EFFORT = 160  # the effort of a search that gets into the best 1% of a space
-TRIALS_PER_RUN = 10  # the effort is the geometric mean of the trials, and of so many for each whole run of compute
-MIN_LOG_EFFORT_LEFT = 0.15
+MAX_RIVALS = 8  # whose gaps to the best are averaged
+THOROUGH_RUNS = 20  # the compute, in whole runs, with which a search usually gets into the best 1% of a space
+TRIALS_PER_RUN = 2  # compute counts only as far as it has tried so many settings for each whole run
+MIN_SHARE_OF_GAP = 0.1  # that is always taken to be left
 
 MIN_POINTS_FOR_NOISE = 6
 # The median absolute deviation of a curve's second differences, where its noise has a deviation of one.
@@ -59,10 +59,9 @@ def outlook_of(board: Leaderboard, cell: Cell, spent_runs: float) -> Outlook:
 
 def expected_gain(gaps: Sequence[float], trial_count: int, spent_runs: float) -> float:
     """Return the gain of a thorough search, given how far each other known result lies from the best, nearest first."""
-    effort = math.sqrt(trial_count * TRIALS_PER_RUN * max(spent_runs, 1))
-    log_effort_left = max(math.log(THOROUGH_EFFORT / effort), MIN_LOG_EFFORT_LEFT)
-    doubt_from_few_results = 1 + MIN_RIVALS / len(gaps)
-    return GAIN_PER_GAP * statistics.fmean(gaps[:MAX_RIVALS]) * log_effort_left * doubt_from_few_results
+    effort = max(min(spent_runs, trial_count / TRIALS_PER_RUN), 1)
+    log_effort_left = math.log(max(THOROUGH_RUNS / effort, 1))
+    return statistics.fmean(gaps[:MAX_RIVALS]) * max(log_effort_left**2, MIN_SHARE_OF_GAP)
 
 
 def curve_noise(losses: Sequence[float]) -> float:
