@@ -132,7 +132,9 @@ def _run_attempt(planner, attempt, replay, row):
     )
     for step in range(attempt.reports + 1, len(replay.table.curves[row]) + 1):
         loss = replay.evaluate(row, step)
-        report = Report(id=attempt.id, step=step, progress=step, metrics={"loss": loss}, time=0, saves=replay.table.can_pause)
+        report = Report(
+            id=attempt.id, step=step, progress=step, metrics={"loss": loss}, time=0, saves=replay.table.can_pause
+        )
         if not math.isfinite(loss):
             history.apply(report)
             return StateChange(id=attempt.id, state="diverged")

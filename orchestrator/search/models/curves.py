@@ -23,7 +23,7 @@ MIN_STUCK_TOGETHER = 3  # curves
 def is_hopeless(trial: Candidate, best_loss: float, end: float, finishers: Sequence[Candidate]) -> bool:
     """Tell whether the trial would still be worse than `best_loss` at the progress `end`.
 
-    It must be so both at its own recent pace, and if it gained as much as any of the `finishers` did from here on.
+    It must be so both at its own recent pace, and if it went on like any of the `finishers`.
     Those are the best completed trials. They show the late drop of a schedule that decays, which no pace foretells.
     """
     losses = trial.running_losses
@@ -37,7 +37,7 @@ def is_hopeless(trial: Candidate, best_loss: float, end: float, finishers: Seque
     if any(final_loss_like(finisher, trial) < best_loss for finisher in finishers):
         return False
 
-    recent_start = len(losses) - 1 - max(2, len(losses) // 3)  # "recent" is the last third of the curve
+    recent_start = _recent_start(trial)
     recent_span = trial.reached - progress[recent_start]
     pace = (losses[recent_start] - losses[-1]) / recent_span if recent_span > 0 else math.inf
     earlier_span = progress[recent_start] - progress[0]
@@ -49,10 +49,28 @@ def is_hopeless(trial: Candidate, best_loss: float, end: float, finishers: Seque
 
 
 def final_loss_like(finisher: Candidate, trial: Candidate) -> float:
-    """Return the loss at which a trial would end, if it gained as much from here on as a completed trial did."""
+    """Return the loss at which a trial would end, if it went on as a completed trial did.
+
+    If it has lately been catching up with that trial, as one with a higher rate does while the rate decays, it is taken
+    to go on doing so at the same pace.
+    """
     finisher_then = finisher.loss_at(trial.reached)
-    gain_to_come = 0.0 if finisher_then is None else finisher_then - finisher.running_losses[-1]
-    return trial.running_losses[-1] - gain_to_come
+    if finisher_then is None:
+        return trial.running_losses[-1]
+    gap = trial.running_losses[-1] - finisher_then
+    recent_start = _recent_start(trial)
+    finisher_before = finisher.loss_at(trial.progress[recent_start])
+    recent_span = trial.reached - trial.progress[recent_start]
+    if gap > 0 and finisher_before is not None and recent_span > 0:
+        gap_before = trial.running_losses[recent_start] - finisher_before
+        gap -= max(gap_before - gap, 0) / recent_span * (finisher.reached - trial.reached)
+    return finisher.running_losses[-1] + gap
+
+
+def _recent_start(trial: Candidate) -> int:
+    """Return the index at which the recent part of a curve begins. That is its last third, or at least two steps."""
+    count = len(trial.running_losses)
+    return max(count - 1 - max(2, count // 3), 0)
 
 
 def _longest_plateau(finishers: Sequence[Candidate], end: float) -> float:

@@ -4,12 +4,14 @@ A "source" is an earlier sweep or another cell that the search learns from. A "s
 moved from a level at which others stay too.
 """
 
+import itertools
 import math
 import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
+from scipy.spatial import distance
 
 from orchestrator.search.candidate import Candidate
 from orchestrator.search.models import gaussian_process as gp
@@ -21,6 +23,7 @@ from orchestrator.search.warm_start.surrogate import EncodedPoint, Surrogate
 from orchestrator.spec.space import Cell, Point
 
 REFIT_GROWTH = 1.2  # the hyperparameters are fitted again once the number of results has grown by this factor
+MIN_SPACING = 0.5  # between a new point and any tried one, as a share of an axis, times the number of tried ones
 
 
 class AutoModels:
@@ -92,4 +95,10 @@ class AutoModels:
         losses = dict(zip(board.scored, board.losses(), strict=True))
         model = self._fit(board, board.losses(until=board.first_rung))
         ranked = sorted(board.sample.trials, key=lambda trial: losses.get(trial, math.inf))
-        return self.surrogate.untried_points(cell, model, [self.points[trial] for trial in ranked], generator)
+        tried = [self.points[trial] for trial in ranked]
+        untried = self.surrogate.untried_points(cell, model, tried, generator)
+        if not board.rungs or not untried:
+            return untried
+        # A near copy of a screened trial would only repeat that one's early curve.
+        distances = distance.cdist([new.row for new in untried], [old.row for old in tried]).min(axis=1)
+        return list(itertools.compress(untried, distances >= MIN_SPACING / len(tried)))
