@@ -44,6 +44,7 @@ class ProxyVerdict(NamedTuple):
 
     reason: str  # worded to follow "since"
     drops: bool  # the cell goes on without the proxy. Otherwise the full-size results have only corrected it
+    was_corrected: bool = False  # the cell has had a verdict that did not drop the proxy, which this one replaces
 
 
 @dataclass(frozen=True, kw_only=True)

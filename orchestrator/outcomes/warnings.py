@@ -114,7 +114,11 @@ def _misleading_proxy(outcome: SweepOutcome) -> Iterator[str]:
     if not outcome.proxies:
         return
     notes = (note for record in outcome.records for note in outcome.history.notes.get(record.id, []))
-    for verdict, cells in Counter(verdicts_in(notes, outcome.history.runs[-1].rungs)).items():
+    verdicts = verdicts_in(notes, outcome.history.runs[-1].rungs)
+    replaced_count = len([verdict for verdict in verdicts if verdict.was_corrected])
+    corrections = [verdict for verdict in verdicts if not verdict.drops][replaced_count:]
+    drops = [verdict._replace(was_corrected=False) for verdict in verdicts if verdict.drops]
+    for verdict, cells in Counter([*corrections, *drops]).items():
         finding = f"The proxy did not predict in {format_count(cells, 'cell')}, since {verdict.reason}."
         if verdict.drops:
             yield f"{finding} It was dropped, and the search went on without it."

@@ -121,11 +121,15 @@ class SweepPlan:
 
     @cached_property
     def listed(self) -> list[TrialSpec]:
-        """The trials that are known before the run: every trial of a grid, and the first draw of each searched cell."""
+        """The trials that are known before the run: every trial of a grid, and the first of each searched cell.
+
+        That is the first one that the store holds, and otherwise the first draw.
+        """
         spec = self.spec
+        first_stored = {first.cell: first for first, *_ in reversed(self._stored_configurations)}
         trials: list[TrialSpec] = []
         for planned in spec.cells:
-            trials.append(planned.first)
+            trials.append(first_stored.get(planned.cell, planned.first))
             if not planned.cell.searched:
                 repeats = (spec.trial(planned.cell, {}, replicate) for replicate in spec.replicates.certain_repeats)
                 trials.extend(repeat for repeat in repeats if repeat)

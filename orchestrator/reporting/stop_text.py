@@ -15,16 +15,20 @@ def sentences(outcome: SweepOutcome) -> list[str]:
     alike = [other for other in outcome.search_stops if other["reason"] == stop["reason"]]
     subject = _subject(len(alike), len(outcome.search_stops))
     gain = _gain(stop, outcome.metrics[0], is_one_of_several=len(alike) > 1)
+    go_on_with_trials = (
+        f"To go on, set search.trials above the {outcome.most_configurations_in_a_cell:,} that it tried."
+    )
     if stop["reason"] == "compute":
         cap = f"the cap of {SEARCH_RUNS} whole runs" if stop["spent_runs"] >= SEARCH_RUNS else "the cap on trials"
-        tried = outcome.most_configurations_in_a_cell
-        return [f"{subject} stopped at {cap}, and {gain}. A `search.trials` above {tried:,} goes on."]
+        return [f"{subject} stopped at {cap}, and {gain}. {go_on_with_trials}"]
     spent = f"{sum(other['spent_runs'] for other in alike):,.1f} whole runs"
-    bound = "the tolerance" if outcome.history.runs[-1].spec.get("search", {}).get("tolerance") else "the noise"
+    bound = (
+        "the tolerance" if outcome.history.runs[-1].spec.get("search", {}).get("tolerance") else "the default tolerance"
+    )
     reason = f"{subject} stopped after the compute of {spent}, since {gain}, within {bound} of {stop['tolerance']:.2g}."
     if not stop["expected_gain"]:  # so no tolerance is smaller
-        return [f"{reason} A `search.trials` above {outcome.most_configurations_in_a_cell:,} goes on."]
-    return [f"{reason} A `search.tolerance` under that gain goes on."]
+        return [f"{reason} {go_on_with_trials}"]
+    return [f"{reason} To go on, set a smaller one, such as search.tolerance={stop['expected_gain'] / 2:.1g}."]
 
 
 def _subject(count: int, stopped_count: int) -> str:

@@ -9,6 +9,7 @@ from benchmarks import replay, search
 from orchestrator.search.run_length import CompletedRun, Law, RunLengths, positive_numbers
 from orchestrator.spec.loading import load
 from orchestrator.spec.space import at_random
+from tests.support.timed import Timed
 
 SPACE = {
     "params.epochs": {"int": [1, 8]},
@@ -71,3 +72,15 @@ def test_a_long_run_that_is_behind_at_first_wins(scheduler, length_key):
     winner = served.leads[-1]
     assert winner.step == len(table.curves[winner.row]) >= 34
     assert served.spent < 24 * table.length
+
+
+def test_a_high_rate_that_trails_until_it_has_decayed_wins(tmp_path, monkeypatch):
+    def curve(params, step):
+        rate_left = (1 + math.cos(math.pi * step / 30)) / 2
+        return 0.3 + 1 / step + 0.05 * math.log10(params["lr"]) ** 2 + 0.2 * rate_left * math.sqrt(params["lr"])
+
+    timed = Timed(tmp_path, monkeypatch)
+    timed.steps = 30
+    timed.curve = curve
+    results = timed.run({"space": {"params.lr": {"loguniform": [0.003, 30]}}, "search.tolerance": "1%"})
+    assert results.trials[0]["score"] < 1.01 * (0.3 + 1 / 30) and len(timed.evaluated) < 15 * 30

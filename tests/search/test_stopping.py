@@ -77,7 +77,7 @@ def test_it_stops_at_the_tolerance_and_a_smaller_one_continues(simulation):
     ]
     assert (
         "The search stopped after the compute of 3.0 whole runs, since more would probably improve loss by about "
-        "0.12, within the tolerance of 0.2. A `search.tolerance` under that gain goes on."
+        "0.12, within the tolerance of 0.2. To go on, set a smaller one, such as search.tolerance=0.06."
     ) in summary.full(results.outcome)
     records = simulation.coordinator.journal.count
     assert steps_of(simulation, WHOLE | {"search.tolerance": 0.2}) == 0
@@ -90,7 +90,7 @@ def test_no_tolerance_lifts_the_cap_but_a_number_of_trials_does(simulation):
     results = simulation.run(WHOLE)
     assert (states(results), results.answer["stopped"]) == ({"completed": 20}, "compute")
     assert "stopped at the cap of 20 whole runs" in results.answer["text"]
-    assert "A `search.trials` above 20 goes on." in results.answer["text"]
+    assert "To go on, set search.trials above the 20 that it tried." in results.answer["text"]
     assert steps_of(simulation, WHOLE | {"search.tolerance": 1e-30}) == 0
     results = simulation.run(WHOLE | {"search.trials": 22, "search.tolerance": 1})
     assert (states(results), results.answer["stopped"]) == ({"completed": 22}, "trials")

@@ -42,7 +42,7 @@ class FullSizeGuide:
             return None
         reason = self._reason_to_drop()
         if reason:
-            verdict = ProxyVerdict(reason=reason, drops=True)
+            verdict = ProxyVerdict(reason=reason, drops=True, was_corrected=bool(stored))
         elif not stored and self._was_first_choice_poor():
             verdict = ProxyVerdict(reason="other settings beat its choice by far at full size", drops=False)
         else:
