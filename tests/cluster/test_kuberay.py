@@ -82,4 +82,4 @@ def test_mlflow_is_behind_the_tracking_address_and_accepts_its_host():
 def test_the_entrypoint_plans(folder):
     words = shlex.split(JOB["spec"]["entrypoint"].replace("/app/", f"{ROOT}/"))
     assert words[:4] == ["python", "-m", "orchestrator", "run"]
-    assert "24 trials of classify" in folder.sweep("plan", *words[4:]).out
+    assert "a search of classify in 2 cells" in folder.sweep("plan", *words[4:]).out

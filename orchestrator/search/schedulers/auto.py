@@ -333,6 +333,10 @@ class Auto(Scheduler):
         """Promote a paused trial or start a new one. If screening has nothing worth doing, follow a trial instead."""
         screening = Screening(situation, self._models)
         trial = screening.trial_to_promote(self._may_start_another(situation))
+        leaders_of_lengths = situation.board.leaders_before_cooldown()
+        if trial and trial in leaders_of_lengths and len(leaders_of_lengths) > 1:
+            # The best of each length runs to its end anyway. Without pauses, the longer ones can share its steps.
+            return self._follow_paused(situation.board.first_to_run_for(trial))
         if trial:
             self._promoted_at[trial] = trial.record.progress
             return Decision(trial=trial, note={"promoted": trial.record.progress})
