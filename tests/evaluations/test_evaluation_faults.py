@@ -168,5 +168,6 @@ def test_the_drivers_own_secrets_are_kept_out_of_an_evaluations_error(folder, mo
         complete_with_weights(cluster, cluster.take(), loss=1)
         cluster.post(cluster.take(), Failed("Ray has refused made-up-token-2"), AttemptEnded())
         cluster.states()
+        cluster.driver.journal.flush()  # as a run does after its loop
     stored = stored_bytes(folder.folder / "runs")
     assert b"Ray has refused" in stored and b"made-up" not in stored
