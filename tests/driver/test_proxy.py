@@ -58,16 +58,16 @@ def steps_run(folder):
 
 def test_the_rungs_and_the_full_size_are_one_sweep_to_the_user(folder, run):
     planned = orchestrator.plan(SPEC).to_json()["proxies"]
-    assert [(rung["cost"], rung["total"], rung["done"]) for rung in planned] == [(0.15, 5, 0), (0.3, 3, 0)]
+    assert [(rung["cost"], rung["total"], rung["done"]) for rung in planned] == [(0.15, 4, 0), (0.3, 3, 0)]
     assert "params.steps=15" in sweep("plan", "s.json").out
 
     outcome, groups = run()
     assert (groups, outcome.status) == (1, 0)
-    assert steps_run(folder) == [15] * 5 + [30] * 3 + [100] * 2
+    assert steps_run(folder) == [15] * 4 + [30] * 3 + [100] * 2
     results = Results(outcome.results)
     assert len(results.trials) == 2 and 2 <= results.trials[0]["score"] < 2.01
     assert results.answer["stopped"] == "tolerance"
-    assert [row["rung"] for row in results.proxies] == [1] * 5 + [2] * 3
+    assert [row["rung"] for row in results.proxies] == [1] * 4 + [2] * 3
     assert results.proxies[0]["proxy"] == {"params.steps": 15} and results.proxies[0]["score"] < 1.2
     seconds = sum(row["seconds"] for row in (*results.trials, *results.proxies))
     assert results.compute["device_hours"] * 3600 == pytest.approx(seconds, abs=0.02)
@@ -78,10 +78,10 @@ def test_the_rungs_and_the_full_size_are_one_sweep_to_the_user(folder, run):
     [row] = json.loads(sweep("list", "--json").out)["sweeps"]
     assert (row["name"], row["state"], row["compute"]) == ("s", "finished", results.compute)
 
-    assert run()[1] == 0 and len(steps_run(folder)) == 10
+    assert run()[1] == 0 and len(steps_run(folder)) == 9
     sweep("export", "s.json", "--no-weights", "--to", "out")
     assert "proxy" not in (folder.folder / "out/spec.yaml").read_text()
-    assert "5 trials of its proxy" in sweep("delete", "s.json", "--yes").out
+    assert "4 trials of its proxy" in sweep("delete", "s.json", "--yes").out
     assert not list(folder.folder.glob("runs/s*"))
 
 

@@ -59,8 +59,9 @@ def test_a_written_number_of_trials_counts_full_runs():
 
 
 def test_a_rung_ends_early_once_its_optimum_is_clear():
-    [rung] = Search(bowl, search={"tolerance": "3%"}, proxy={"params.steps": 10}).rungs
-    assert len(rung.trials) < rung.spec.total == 12
+    space = BASE["space"] | {"params.kind": {"choice": ["a", "b"]}}
+    [rung] = Search(bowl, space=space, search={"tolerance": "3%"}, proxy={"params.steps": 10}).rungs
+    assert len(rung.trials) < rung.spec.total == 11
 
 
 def test_an_accuracy_in_per_cent_is_maximized_over_a_choice_and_up_to_a_cliff():
@@ -105,7 +106,7 @@ def test_a_proxy_that_does_not_predict_is_noticed_and_the_answer_is_still_good(c
 
 def test_two_rungs_that_agree_on_a_wrong_optimum_are_dropped_for_the_scheduler():
     search = Search(lambda params: bowl(params, optimum=0.7 if params["steps"] == 1000 else 0.1), search={"trials": 8})
-    assert search.verdicts[-1] == ("the full-size trials did not score as it predicted", True)
+    assert search.verdicts[-1] == ("the full-size trials did not score as it predicted", True, True)
     assert search.full.scopes[0].active_guide is None and min(map(bowl, search.tried)) < 2 * 1.003
 
 
