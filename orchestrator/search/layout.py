@@ -121,7 +121,6 @@ class Layout:
         if self._judges_in_order:
             scheduler = JudgedInOrder(scheduler)
         scheduler.open_ended = is_searched and settings.is_open_ended
-        scheduler.tolerance = settings.search.tolerance
         return scheduler
 
     def scheduler(self, trial: Candidate) -> Scheduler:

@@ -161,7 +161,9 @@ class Auto(Scheduler):
         if not self.trials:
             return []
         seeds = self.trials[0].spec.settings.seeds
-        return board.top(min(seeds.top or RACE_LEADERS, RACE_LEADERS) if seeds.races else seeds.top or 1)
+        if seeds.races:
+            return board.top(min(seeds.top or RACE_LEADERS, RACE_LEADERS))
+        return board.top(seeds.top or 1)
 
     def _affordable_runs(self, board: Leaderboard, costs: Costs) -> float:
         """Return the whole runs that the budget pays for, after finishing the leader and the followed trials.
@@ -234,7 +236,9 @@ class Auto(Scheduler):
         has_crossed_a_rung = any(trial.previously_reached < rung * SLACK <= trial.reached for rung in board.rungs)
         if trial in self._followed or not has_crossed_a_rung:
             return Action.CONTINUE
-        return Action.CONTINUE if not report.saves and board.is_among_leaders(trial) else set_aside
+        if report.saves:
+            return Action.PAUSE
+        return Action.CONTINUE if board.is_among_leaders(trial) else Action.STOP
 
     def is_worth_saving(self, trial: Candidate, seconds: float, pause: float) -> bool:
         """Tell whether the training `seconds` that a checkpoint is expected to save exceed the `pause` to write it.

@@ -23,7 +23,7 @@ from orchestrator.search.warm_start.surrogate import EncodedPoint, Surrogate
 from orchestrator.spec.space import Cell, Point
 
 REFIT_GROWTH = 1.2  # the hyperparameters are fitted again once the number of results has grown by this factor
-MIN_SPACING = 0.1  # between a new point and any tried one, as a share of an axis, times the number of tried ones
+MIN_SPACING = 0.1  # a new point lies at least this share of an axis, divided by the trials so far, from any tried one
 
 
 class AutoModels:

@@ -50,7 +50,6 @@ class Scheduler:
     Attributes:
         size: How many trials will compete, or at most may if the search is open-ended.
         open_ended: Whether the planner stops the search by its `outlook`, and not at `size` trials.
-        tolerance: `search.tolerance`, as it is written.
         end: The progress of a whole run. If the recipe does not know it, the furthest that a trial has completed at.
         run_lengths: How the params set a run's length. It is None if the recipe knows that, or no trial is pruned.
         first_report: The progress at which trials first report, once one has.
@@ -73,7 +72,6 @@ class Scheduler:
         self.unsaved_notes: list[Note] = []
         self.closing = False
         self.open_ended = False
-        self.tolerance: float | str | None = None
 
     @classmethod
     def expected_runs(cls, options: methods.Scheduler, search: SearchProgress) -> float:
