@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from tests.support import hosts
+from tests.support import hosts, jobs
 
 
 @pytest.fixture
@@ -12,6 +12,12 @@ def network(tmp_path):
         pytest.skip("needs root, iproute2 and network namespaces")
     with contextlib.closing(hosts.Network(tmp_path)) as made:
         yield made
+
+
+@pytest.fixture(scope="module")
+def job_head():
+    with jobs.job_head() as head:
+        yield head
 
 
 @pytest.fixture
