@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import ray
 
-from orchestrator.cluster.hooks import patches
+from orchestrator.cluster.hooks import patches, task_events
 from orchestrator.core.errors import SpecError
 from orchestrator.driver.signals import restoring_handlers
 
@@ -22,6 +22,7 @@ CONNECT_TIMEOUT = 5.0
 def connected(address: str | None) -> Iterator[None]:
     """Stay connected to a cluster during the block, with Ray's logs silenced and all prints on standard error.
 
+    Calls to the actors that are made meanwhile are left out of Ray's list of tasks, unless an actor asks otherwise.
     With None for the address, the connection that this process already has is used, and is left open.
     """
     loggers = [logging.getLogger(name) for name in SILENCED_LOGGERS]
@@ -32,7 +33,8 @@ def connected(address: str | None) -> Iterator[None]:
         with contextlib.redirect_stdout(sys.stderr), patches.redirect_node_messages(log.debug):
             if address is not None:
                 _connect(address)
-            yield
+            with task_events.new_actors_unlisted():
+                yield
     finally:
         if address is not None:
             ray.shutdown()

@@ -80,15 +80,16 @@ class RayDataTasks:
         )
         actor = actor_class.remote(task.assignment, variables)
         try:
-            return self._follow(actor, task.stall_limit, show_progress)
+            return self._follow(actor, task, show_progress)
         finally:
             if ray.is_initialized() and not self._cluster.health.lost:  # or the call would hang, or start a cluster
                 with contextlib.suppress(ray.exceptions.RayError):
                     ray.kill(actor)
 
-    def _follow(self, actor: ActorHandle, stall_limit: float, show_progress: Callable[[str], None]) -> DataOutcome:
+    def _follow(self, actor: ActorHandle, task: DataTask, show_progress: Callable[[str], None]) -> DataOutcome:
         """Have the actor prepare the data, and pass on each new line of its progress until it has ended."""
-        outcome = actor.run.remote()
+        name = f"{task.assignment.storage.sweep}/{task.assignment.id} (preparing data)"
+        outcome = actor.run.options(name=name, enable_task_events=True).remote()
         progress = actor.progress.remote()
         last_line = ""
         last_line_at = time.monotonic()
@@ -102,7 +103,7 @@ class RayDataTasks:
                     last_line = line
                     last_line_at = time.monotonic()
                     show_progress(line)
-            if time.monotonic() - last_line_at > stall_limit:
+            if time.monotonic() - last_line_at > task.stall_limit:
                 return DataOutcome(obstacle="It was silent for longer than limits.stall.")
         return NOT_RUN
 

@@ -18,6 +18,7 @@ import ray
 from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from orchestrator.cluster.trial_tasks import TrialTasks
 from orchestrator.core.assignment import Assignment, Storage
 from orchestrator.core.evaluation import Measurements
 from orchestrator.core.messages import (
@@ -62,11 +63,13 @@ class MailboxLink:
         pulse: A function whose value changes whenever the trial does something. `train_worker.serve` sets it.
     """
 
-    def __init__(self, mailbox: ActorHandle, group: int, ranks: Ranks) -> None:
+    def __init__(self, mailbox: ActorHandle, group: int, ranks: Ranks, tasks: TrialTasks | None) -> None:
+        """`tasks` is told when each attempt begins, fails and ends, if this worker shows them in Ray's dashboard."""
         self.pulse: Callable[[], object] = lambda: False
         self._mailbox = mailbox
         self._group = group
         self._ranks = ranks
+        self._tasks = tasks
         self._lock = threading.Lock()  # held while posting, because calls to an async actor may overtake each other
         self._assignment = Assignment("")
         self._use_secrets({})
@@ -93,6 +96,8 @@ class MailboxLink:
             if assignment:
                 self._assignment = assignment
                 self._use_secrets(assignment.environment.secrets)
+        if assignment and self._tasks:
+            self._tasks.begin(assignment)
         return assignment
 
     def _use_secrets(self, secrets: Mapping[str, str]) -> None:
@@ -106,6 +111,10 @@ class MailboxLink:
         After MAX_UNANSWERED batched messages without an answer, rank 0 blocks until the driver answers, so that a trial
         cannot log faster than the driver reads.
         """
+        if self._tasks and isinstance(message, Failed):
+            self._tasks.fail(self._redact(message.text))
+        if self._tasks and isinstance(message, AttemptEnded):  # first, since the driver may then end this process
+            self._tasks.end()
         is_first_rank = self._ranks.rank == 0
         may_be_batched = isinstance(message, (Log, Reported)) or (isinstance(message, ReadsSeen) and is_first_rank)
         if not may_be_batched:

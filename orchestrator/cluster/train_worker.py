@@ -9,6 +9,7 @@ import ray
 import ray.train
 from ray.actor import ActorHandle
 
+from orchestrator.cluster import trial_tasks
 from orchestrator.cluster.hooks import sessions
 from orchestrator.cluster.link import MailboxLink
 from orchestrator.core.messages import GroupClosed, GroupReady
@@ -36,13 +37,14 @@ def serve(
     os.environ.update(variables)
     hub_kernels.refuse()
     remove_own_folder_from_path()
-    output = TrialOutput(DescriptorFilter())
     train_context = ray.train.get_context()
+    rank = train_context.get_world_rank()
+    world_size = train_context.get_world_size()
+    tasks = trial_tasks.TrialTasks() if rank == 0 and trial_tasks.are_wanted() else None
+    output = TrialOutput(tasks.descriptor_filter if tasks else DescriptorFilter())
     runtime = ray.get_runtime_context()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     sessions.install()
-    rank = train_context.get_world_rank()
-    world_size = train_context.get_world_size()
     requested_device = DEVICES[device]
     device_ids = [str(device_id) for device_id in runtime.get_accelerator_ids().get(requested_device.resource, [])]
 
@@ -70,7 +72,7 @@ def serve(
         with contextlib.suppress(ImportError):  # the trial will report it
             importlib.import_module(module)
 
-    link = MailboxLink(mailbox, group, member.ranks)
+    link = MailboxLink(mailbox, group, member.ranks, tasks)
     worker = Worker(member, link, output, stack_file)
     link.pulse = worker.pulse
     ready = _announcement(group, member)

@@ -172,6 +172,7 @@ class Assignment:
     number: int = 0  # the trial's place among all trials of the sweep, from 0
     start_count: int = 1  # how many times the trial has been started, this time included
     refresh_count: int = 0  # how many times it has begun anew, as a stale trial does
+    varied_values: dict[str, Any] = field(default_factory=dict)  # its values for the keys in which the trials differ
     task: Task = field(default_factory=Task)
     resume: Resume = field(default_factory=Resume)
     fork_plan: ForkPlan = field(default_factory=ForkPlan)

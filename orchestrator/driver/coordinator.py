@@ -24,6 +24,7 @@ from orchestrator.driver.branching import Branching
 from orchestrator.driver.checkpoint_removal import CheckpointRemover
 from orchestrator.driver.checkpoints import CheckpointHandler
 from orchestrator.driver.evaluations import EvaluationKeeper
+from orchestrator.driver.labels import Labels
 from orchestrator.driver.micro_batches import MicroBatchLimits
 from orchestrator.driver.pauses import PauseTimer
 from orchestrator.driver.policies import attempt_end, giving_up, reports, stops
@@ -70,6 +71,7 @@ class Coordinator:
         self._remover = CheckpointRemover(journal)
         self._announced_on_target: Candidate | None = None
         self._scores = ScoreKeeper(journal)
+        self._labels = Labels(journal.history)
         self._evaluations = EvaluationKeeper(journal, self.warnings)
         self._disowned: set[str] = set()  # the uids of running evaluations that an update has no use for
         self._use_planner(planner)
@@ -123,7 +125,7 @@ class Coordinator:
         attempt.started = time.monotonic()
         if attempt.evaluation:
             self.attempts[attempt.uid] = attempt
-            return self._evaluations.begin(attempt, self.spec, files_for(attempt.spec))
+            return self._labels.add(attempt, self._evaluations.begin(attempt, self.spec, files_for(attempt.spec)))
         start = self._starter.prepare(attempt, group)
         self.journal.emit(self._starter.start_record(attempt, start, slot, now=time.time()))
         self.attempts[attempt.uid] = attempt
@@ -133,7 +135,7 @@ class Coordinator:
         self._profiles.update(attempt, self._scores.begin(attempt))
         if start.micro_batch:
             self.journal.emit(start.micro_batch)
-        return self._starter.assignment(attempt, start, files_for(attempt.spec))
+        return self._labels.add(attempt, self._starter.assignment(attempt, start, files_for(attempt.spec)))
 
     # Messages
 

@@ -32,6 +32,7 @@ class News(TypedDict, total=False):
     allow: float  # the next step may take this many seconds longer than usual
     backlog: int  # a pass has ended, and about this many logged values are still to go
     last: bool  # that pass began after the driver had asked the writer to finish
+    page: str  # the sweep's table exists, and this follows the server's address in the link to it
     refused: str  # the tracker has refused something, described as "WHAT: WHY"
     undeleted: str  # why the tracker could not delete weights
     error: str  # a pass has failed

@@ -1,6 +1,7 @@
 """Names a run by the values in which its trial differs from the others, and by the start of its id."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from orchestrator.core.formatting import printable
 from orchestrator.core.records import Run
@@ -30,15 +31,21 @@ def varied_keys(invocation: Run) -> list[str]:
 
 def run_name(trial: TrialRecord, keys: list[str]) -> str:
     """Return a name such as `lr=0.01 depth=4 (3eb213)` from the trial's values for these keys, or else its id."""
-    values = {"seed": trial.seed, "fold": trial.fold} | trial.params
+    text = describe_values(varied_values(trial, trial.params, keys), keys)
+    return f"{text} ({trial.id[:ID_PREFIX_LENGTH]})" if text else trial.id
+
+
+def varied_values(trial: TrialRecord, params: Mapping[str, object], keys: list[str]) -> dict[str, object]:
+    """Return the values that a trial with these params has for these keys. PBT may have changed its stored params."""
+    values = {"seed": trial.seed, "fold": trial.fold, **params}
+    return {key: values[key] for key in keys if key in values}
+
+
+def describe_values(values: Mapping[str, object], keys: list[str]) -> str:
+    """Return one short line such as `lr=0.01 depth=4`. Each name is long enough to tell it from the other `keys`."""
     short_names = _short_names(keys)
-    settings = [f"{short_names[key]}={_value_text(key, values[key])}" for key in keys if key in values]
-    text = printable(" ".join(settings))
-    if not text:
-        return trial.id
-    if len(text) > MAX_NAME_LENGTH:
-        text = text[: MAX_NAME_LENGTH - 1] + "…"
-    return f"{text} ({trial.id[:ID_PREFIX_LENGTH]})"
+    text = printable(" ".join(f"{short_names[key]}={_value_text(key, value)}" for key, value in values.items()))
+    return text if len(text) <= MAX_NAME_LENGTH else text[: MAX_NAME_LENGTH - 1] + "…"
 
 
 def _short_names(keys: list[str]) -> dict[str, str]:

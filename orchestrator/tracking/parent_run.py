@@ -10,6 +10,7 @@ from orchestrator.outcomes.sweep_outcome import SweepOutcome, from_history
 from orchestrator.reporting.answer_documents import answer_row
 from orchestrator.spec.writing import to_yaml
 from orchestrator.tracking.adapter import DESCRIPTION_TAG, PARENT_KEY, Refused
+from orchestrator.tracking.ray_jobs import job_tags
 from orchestrator.tracking.tracked_sweep import TrackedSweep, status_of
 from orchestrator.tracking.winner_models import push_winner_models
 
@@ -54,7 +55,7 @@ def _description(sweep: TrackedSweep) -> str | None:
 
 
 def _parent_tags(sweep: TrackedSweep, outcome: SweepOutcome) -> dict[str, str | None]:
-    """Return the tags that name the winner, and the Ray job and the commit of the latest `sweep run`."""
+    """Return the tags that name the winner, the Ray jobs, and the commit of the latest `sweep run`."""
     # None leaves a tag unwritten. But an earlier `sweep run` may have named a winner, which only "" can overwrite.
     no_winner = "" if len(sweep.history.runs) > 1 else None
     winner = outcome.ranking.best
@@ -64,7 +65,7 @@ def _parent_tags(sweep: TrackedSweep, outcome: SweepOutcome) -> dict[str, str | 
         "sweep.answer": answer["text"] if outcome.records else no_winner,
         "sweep.estimate": format_value(estimate["value"]) if estimate else no_winner,
         "sweep.best": outcome.best or no_winner,
-        "ray.job_id": sweep.latest_invocation.job,
+        **job_tags(sweep.history.runs),
         "sweep.git": sweep.latest_invocation.git,
         "sweep.best_score": format_value(outcome.score(winner.losses)) if winner else no_winner,
     }

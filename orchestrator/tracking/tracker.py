@@ -10,6 +10,7 @@ import logging
 import math
 import os
 import queue
+import shlex
 import subprocess
 import sys
 import threading
@@ -19,10 +20,11 @@ from typing import NamedTuple
 
 from orchestrator.core.redaction import without_password
 from orchestrator.core.values import digest
-from orchestrator.spec.settings import Tracking
+from orchestrator.spec.settings import Tracking, inside_job
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.adapter import Job, News
 from orchestrator.tracking.mlflow.environment import QUIET
+from orchestrator.tracking.mlflow.target import Target as MlflowTarget
 from orchestrator.tracking.mlflow.target import require_password
 from orchestrator.tracking.targets import Target, configured_targets
 
@@ -99,6 +101,7 @@ class Tracker:
         self._error: str | None = None  # the first error that the writer has reported
         self._refusals: set[str] = set()
         self._has_warned_of_undeleted = False
+        self._table_page: str | None = None
         self._backlog = 0  # about how many logged values the writer has yet to send
         self._backlog_is_old_at = math.inf
         self._next_backlog_warning_at = 0.0
@@ -242,7 +245,10 @@ class Tracker:
         self._news_while_finishing.put(None)
 
     def _log_news(self, news: News) -> None:
-        """Warn of each kind of trouble that the writer reports, the first time that it does."""
+        """Log the sweep's table and each kind of trouble that the writer reports, the first time that it does."""
+        if "page" in news and news["page"] != self._table_page:
+            self._table_page = news["page"]
+            self._log_table(news["page"])
         if "error" in news and not self._error:
             self._error = without_password(news["error"])
             log.warning(f"{self.where} cannot be written to: {self._error}")
@@ -253,6 +259,18 @@ class Tracker:
             log.warning(f"{self.where} keeps weights that the store has dropped: {without_password(news['undeleted'])}")
         if "backlog" in news:
             self._track_backlog(news["backlog"])
+
+    def _log_table(self, page: str) -> None:
+        """Put the link to the sweep's table in MLflow into a Ray job's log, where others look for it while it runs."""
+        mlflow = self.target
+        if not inside_job() or not isinstance(mlflow, MlflowTarget) or not mlflow.ui_address():
+            return
+        link = f"{mlflow.ui_address()}{page}"
+        if mlflow.has_own_ui:
+            log.info(f"MLflow's table of {self._store.name}: {link}")
+        else:
+            command = f"sweep ui {shlex.quote(self._store.address)}"
+            log.info(f"MLflow's table of {self._store.name}, while `{command}` runs: {link}")
 
     def _log_refusal(self, description: str) -> None:
         """Log once for each thing that the tracker has refused. Only the first few are warnings."""

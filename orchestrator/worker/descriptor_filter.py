@@ -20,6 +20,7 @@ STDOUT = 1
 STDERR = 2
 READ_SIZE = 2**16
 DRAIN_TIMEOUT = 2.0  # seconds. A child that was left running may hold a pipe open for longer
+DRAIN_REQUEST = b""  # a line among those that carry secrets
 PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 START = f"import sys; sys.path.append(sys.argv.pop()); from {__name__} import main; main()"
 
@@ -30,6 +31,7 @@ class DescriptorFilter:
     def __init__(self) -> None:
         self._originals = {descriptor: os.dup(descriptor) for descriptor in (STDOUT, STDERR)}
         self._secrets: dict[str, str] = {}
+        self._unanswered_drains = 0
         self._control, filters_control = socket.socketpair()
         pipes = {STDOUT: os.pipe()}
         # Two descriptors that lead to one place share a pipe, which keeps their lines in order.
@@ -63,6 +65,18 @@ class DescriptorFilter:
             with contextlib.suppress(OSError):
                 self._control.sendall(json.dumps(new_secrets).encode() + b"\n")
 
+    def drain(self) -> None:
+        """Wait until the filter has passed on all that has been written so far."""
+        _flush_streams()
+        with contextlib.suppress(OSError):
+            self._control.sendall(DRAIN_REQUEST + b"\n")
+            self._unanswered_drains += 1
+            while self._unanswered_drains and select.select([self._control], [], [], DRAIN_TIMEOUT)[0]:
+                answers = self._control.recv(READ_SIZE)  # one byte for each request
+                if not answers:  # the filter has died
+                    return
+                self._unanswered_drains -= len(answers)
+
     def close(self) -> None:
         """Lead the descriptors to where they led before, and wait until the filter has passed everything on."""
         for descriptor, original in self._originals.items():
@@ -93,10 +107,15 @@ def _flush_streams() -> None:
 # The filter's own process
 
 
-class _SecretsReceiver:
-    """Takes in the secrets that `DescriptorFilter.hide` sends, and gives them to the streams' redactors."""
+class _ControlReceiver:
+    """Takes in what a DescriptorFilter sends, and gives the secrets among that to the streams' redactors.
+
+    Attributes:
+        drain_requests: How many calls of `drain` wait for their answer.
+    """
 
     def __init__(self, control: int, stream_redactors: list[StreamRedactor]) -> None:
+        self.drain_requests = 0
         self._control = control
         self._stream_redactors = stream_redactors
         self._secrets: dict[str, str] = {}
@@ -110,10 +129,22 @@ class _SecretsReceiver:
                 return False
             *lines, self._unfinished_line = (self._unfinished_line + data).split(b"\n")
             for line in lines:
-                self._secrets |= json.loads(line)
-            for stream_redactor in self._stream_redactors:
-                stream_redactor.redactor = Redactor(self._secrets)
+                if line == DRAIN_REQUEST:
+                    self.drain_requests += 1
+                else:
+                    self._add_secrets(json.loads(line))
         return True
+
+    def _add_secrets(self, secrets: dict[str, str]) -> None:
+        self._secrets |= secrets
+        for stream_redactor in self._stream_redactors:
+            stream_redactor.redactor = Redactor(self._secrets)
+
+    def answer_drains(self, count: int) -> None:
+        """Tell so many calls of `drain` that their output has been passed on."""
+        self.drain_requests -= count
+        with contextlib.suppress(OSError):
+            os.write(self._control, b"." * count)
 
 
 def main() -> None:
@@ -123,10 +154,12 @@ def main() -> None:
     stream_redactors = {source: StreamRedactor(Redactor()) for source in targets}
     files = {source: os.fdopen(target, "wb") for source, target in targets.items()}
     outputs = {source: RedactedBytes(files[source], stream_redactors[source]) for source in targets}
-    receiver = _SecretsReceiver(control, list(stream_redactors.values()))
+    receiver = _ControlReceiver(control, list(stream_redactors.values()))
     controls = [control]
     while outputs:
-        readable, _, _ = select.select([*controls, *outputs], [], [])
+        # What was written before these requests is in the pipes by now, and one read empties a pipe.
+        drains_due = receiver.drain_requests
+        readable, _, _ = select.select([*controls, *outputs], [], [], 0 if drains_due else None)
         pieces = {source: os.read(source, READ_SIZE) for source in readable if source in outputs}
         # This follows the reads, so that a secret is known if it was sent before the output was written.
         if not receiver.receive():
@@ -139,3 +172,5 @@ def main() -> None:
                 else:
                     outputs.pop(source).finish()
                     files[source].close()
+        if drains_due:
+            receiver.answer_drains(drains_due)

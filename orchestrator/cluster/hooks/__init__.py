@@ -142,6 +142,22 @@ FEWER_SERVICES = Hook(
         "ray._private.node:Node.start_log_monitor",
     ),
 )
+# Unlike other features it is off on an untested version, since a concurrency group that Ray lacks kills the worker.
+TRIAL_TASKS = Hook(
+    benefit="a task for each trial in the dashboard, with that trial's log",
+    needs=(
+        "ray._private.worker:global_worker._enable_record_actor_task_log",
+        "ray._private.worker:global_worker.get_out_file_path",
+        "ray._private.worker:global_worker.set_err_file",
+    ),
+)
+ONLY_TRIALS_LISTED = Hook(
+    benefit="a list of tasks without Train's and Tune's own calls",
+    needs=(
+        "ray._common.ray_option_utils:actor_options",
+        f"{_CALLBACK}:ControllerCallback.after_controller_start",
+    ),
+)
 HOOKS = tuple(value for value in list(globals().values()) if isinstance(value, Hook))
 
 

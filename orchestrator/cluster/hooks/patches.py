@@ -13,6 +13,7 @@ import ray
 from ray.actor import ActorHandle
 
 from orchestrator.cluster import hooks
+from orchestrator.cluster.hooks import task_events
 
 if TYPE_CHECKING:
     from ray.train import RunConfig, ScalingConfig
@@ -39,6 +40,8 @@ def trainer_class(register_controller: Callable[[ActorHandle], object]) -> type:
                 run_config.callbacks.append(_abort_callback(register_controller))
             if hooks.FEWER_ACTORS.on:
                 run_config.callbacks.append(_no_barrier_callback())
+            if hooks.ONLY_TRIALS_LISTED.on:
+                run_config.callbacks.append(_unlisted_workers_callback())
             super().__init__(*arguments, run_config=run_config, **options)
 
         def _initialize_and_run_controller(self, **options: object) -> object:
@@ -97,6 +100,17 @@ def _no_barrier_callback() -> object:
             ray.kill(worker_group.get_worker_group_state().sync_actor)
 
     return NoBarrier()
+
+
+def _unlisted_workers_callback() -> object:
+    """Return a Train callback that keeps the controller's calls to its workers out of Ray's list of tasks."""
+    from ray.train.v2._internal.execution.callback import ControllerCallback
+
+    class UnlistedWorkers(ControllerCallback):
+        def after_controller_start(self, train_run_context: object) -> None:
+            task_events.unlist_new_actors()
+
+    return UnlistedWorkers()
 
 
 def lean_trial_class(trainable: type) -> type:

@@ -148,6 +148,7 @@ class MlflowAdapter:
         with self.connection.errors_as_refusals():
             self.connection.call("set_experiment_tag", self.connection.experiment_id, table.view_tag(self._uid), view)
         self._table_page = table.page_path(self.connection.experiment_id, self._uid)
+        self._send_news(page=self._table_page)
 
     def erase(self) -> None:
         models = self.models()

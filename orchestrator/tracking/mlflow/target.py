@@ -17,6 +17,7 @@ from orchestrator.tracking.local_folder import local_folder
 
 SQLITE_SCHEME = "sqlite:///"
 SQLITE_TIMEOUT = 20  # the seconds that a connection waits for another's lock
+USUAL_PORT = 5000  # of `sweep ui`
 ARTIFACTS_FOLDER = ".mlflow-artifacts"
 URI_ESCAPES = str.maketrans({"%": "%25", "?": "%3F", "#": "%23"})
 
@@ -54,6 +55,12 @@ class Target:
     def has_own_ui(self) -> bool:
         """Whether it is a server, which needs no `sweep ui`."""
         return self.uri.startswith(("http", "databricks"))
+
+    def ui_address(self, port: int = USUAL_PORT) -> str | None:
+        """Return where a browser finds it, with `sweep ui` on this port if need be. That is unknown for Databricks."""
+        if self.uri.startswith("databricks"):
+            return None
+        return self.shown.rstrip("/") if self.has_own_ui else f"http://127.0.0.1:{port}"
 
     @property
     def artifacts(self) -> str | None:

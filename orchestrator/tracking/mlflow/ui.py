@@ -13,9 +13,8 @@ from orchestrator.core.log_tail import log_tail
 from orchestrator.core.redaction import without_password
 from orchestrator.store.sweeps import SweepStore
 from orchestrator.tracking.mlflow.environment import QUIET
-from orchestrator.tracking.mlflow.target import Target, require_password
+from orchestrator.tracking.mlflow.target import USUAL_PORT, Target, require_password
 
-USUAL_PORT = 5000
 LOG_TAIL_BYTES = 2000
 
 
@@ -34,9 +33,9 @@ def check(target: Target, port: int) -> None:
 
 def tables(target: Target, stores: Sequence[SweepStore], port: int = USUAL_PORT) -> list[str]:
     """Return a line with a link for each of these sweeps that has its table in this MLflow."""
-    if target.uri.startswith("databricks"):
+    server = target.ui_address(port)
+    if not server:
         return []
-    server = target.shown.rstrip("/") if target.uri.startswith("http") else f"http://127.0.0.1:{port}"
     states = {store.name: store.tracked() for store in stores}
     return [
         f"{name}, best first: {server}{state['page']}"

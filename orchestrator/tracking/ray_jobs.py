@@ -1,0 +1,26 @@
+"""Says which Ray jobs ran a sweep or one of its trials. An invocation is one call of `sweep run`."""
+
+from collections.abc import Iterable, Sequence
+
+from orchestrator.core.records import Run
+from orchestrator.core.trial_record import TrialRecord
+
+
+def invocations_of(trial: TrialRecord, invocations: Sequence[Run]) -> list[Run]:
+    """Return the invocation in which each of a trial's attempts began, which is the last one before that attempt."""
+    found = []
+    for span in trial.spans:
+        earlier = [invocation for invocation in invocations if invocation.time <= span.start]
+        found += earlier[-1:]
+    return found
+
+
+def job_tags(invocations: Iterable[Run]) -> dict[str, str]:
+    """Return a tag with the submission id of the latest job among these, and one with all ids if there are several."""
+    jobs = list(dict.fromkeys(invocation.job for invocation in invocations if invocation.job))
+    tags = {}
+    if jobs:
+        tags["ray.job_id"] = jobs[-1]
+    if len(jobs) > 1:
+        tags["ray.job_ids"] = ", ".join(jobs)
+    return tags
