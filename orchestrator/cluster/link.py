@@ -18,7 +18,7 @@ import ray
 from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.cluster.trial_tasks import TrialTasks
+from orchestrator.cluster.trial_tasks import REPORT_DELAY, TrialTasks
 from orchestrator.core.assignment import Assignment, Storage
 from orchestrator.core.evaluation import Measurements
 from orchestrator.core.messages import (
@@ -114,7 +114,7 @@ class MailboxLink:
         if self._tasks and isinstance(message, Failed):
             self._tasks.fail(self._redact(message.text))
         if self._tasks and isinstance(message, AttemptEnded):  # first, since the driver may then end this process
-            self._tasks.end()
+            self._tasks.end(is_last=message.group_broken)
         is_first_rank = self._ranks.rank == 0
         may_be_batched = isinstance(message, (Log, Reported)) or (isinstance(message, ReadsSeen) and is_first_rank)
         if not may_be_batched:
@@ -201,7 +201,10 @@ class MailboxLink:
             if posted.waits:
                 self._unanswered = 0
             if isinstance(outgoing[-1], AttemptEnded):  # one call both posts this and asks for the next assignment
-                self._requested_assignment = self._mailbox.take.remote(self._group, self._assignments_taken, posted)
+                grace = REPORT_DELAY if self._tasks and not outgoing[-1].group_broken else 0.0
+                self._requested_assignment = self._mailbox.take.remote(
+                    self._group, self._assignments_taken, posted, grace
+                )
                 return None
             return ray.get(self._mailbox.post.remote(self._group, posted))
 

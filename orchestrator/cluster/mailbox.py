@@ -6,6 +6,7 @@ to the others: its node, its address and its devices. A notice is what the drive
 
 import asyncio
 import contextlib
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -47,6 +48,7 @@ class _Channel:
     assignment: Assignment | None = None  # the latest
     answer: Answer | None = None
     notice: Notice | None = None
+    grace_ends: float = 0.0  # on the monotonic clock. Until then, the group is not closed while it is idle
     closed: bool = False
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -97,7 +99,9 @@ class Mailbox:
             return None
         return [channel.peers[index] for index in range(size)]
 
-    async def take(self, group: int, taken: int, news: GroupReady | Posted | None = None) -> Assignment | None:
+    async def take(
+        self, group: int, taken: int, news: GroupReady | Posted | None = None, grace: float = 0.0
+    ) -> Assignment | None:
         """Wait for a rank's next assignment and return it, or return None once the group is closed.
 
         Args:
@@ -105,8 +109,11 @@ class Mailbox:
             taken: How many assignments the rank has had so far.
             news: What the rank tells the driver in the same call: that it is ready, or how its last attempt ended.
                 The driver gets one GroupReady, when all ranks have sent theirs.
+            grace: The seconds that the rank needs before it is killed, unless it gets another assignment.
         """
         channel = self._channels[group]
+        if grace:
+            channel.grace_ends = time.monotonic() + grace
         if isinstance(news, Posted):
             await self.post(group, news)
         elif news:  # a GroupReady
@@ -154,6 +161,7 @@ class Mailbox:
         channel = self._channels[group]
         channel.assignment = assignment
         channel.assignment_count += 1
+        channel.grace_ends = 0.0
         channel.wake_waiters()
 
     async def answer(self, group: int, answer: Answer) -> None:
@@ -187,6 +195,9 @@ class Mailbox:
     async def close(self, event: GroupClosed) -> None:
         """End a group's processes, and send `event` to the driver as its last event. A second call does nothing."""
         channel = self._channels[event.group]
+        grace_left = channel.grace_ends - time.monotonic()
+        if grace_left > 0:
+            await asyncio.sleep(grace_left)
         if channel.closed:
             return
         self._events.put_nowait(event)

@@ -8,6 +8,7 @@ import contextlib
 import os
 import queue
 import threading
+import time
 from dataclasses import dataclass, field
 
 import ray
@@ -22,6 +23,8 @@ from orchestrator.tracking import naming
 from orchestrator.worker.descriptor_filter import STDERR, STDOUT, DescriptorFilter
 
 PATIENCE = 10.0  # seconds for which a trial waits for its task to begin or to end
+# A worker tells Ray's head of its tasks once a second. If it is killed sooner, its last task stays failed or unknown.
+REPORT_DELAY = 1.25
 MAX_ERROR_CHARACTERS = 3000  # Ray's head keeps the error of each task in memory
 
 
@@ -83,12 +86,17 @@ class TrialTasks:
             os.write(STDOUT, f"{error}\n".encode(errors="replace"))
         self._signals.error = self._signals.error or error[-MAX_ERROR_CHARACTERS:]
 
-    def end(self) -> None:
-        """End the task once the log has all that was printed, and wait until Ray knows of that end."""
+    def end(self, is_last: bool) -> None:
+        """End the task once the log has all that was printed.
+
+        `is_last` says that this worker is about to be killed, so this also waits until Ray's head knows of the end.
+        """
         self.descriptor_filter.drain()
         self._signals.has_ended.set()
         with contextlib.suppress(ray.exceptions.RayError):
             ray.get(self._task, timeout=PATIENCE)
+        if is_last:
+            time.sleep(REPORT_DELAY)
 
 
 def _last_for_one_attempt(worker: object) -> None:
