@@ -18,7 +18,7 @@ import ray
 from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.cluster.trial_tasks import REPORT_DELAY, TrialTasks
+from orchestrator.cluster import trial_tasks
 from orchestrator.core.assignment import Assignment, Storage
 from orchestrator.core.evaluation import Measurements
 from orchestrator.core.messages import (
@@ -63,13 +63,14 @@ class MailboxLink:
         pulse: A function whose value changes whenever the trial does something. `train_worker.serve` sets it.
     """
 
-    def __init__(self, mailbox: ActorHandle, group: int, ranks: Ranks, tasks: TrialTasks | None) -> None:
+    def __init__(self, mailbox: ActorHandle, group: int, ranks: Ranks, tasks: trial_tasks.TrialTasks | None) -> None:
         """`tasks` is told when each attempt begins, fails and ends, if this worker shows them in Ray's dashboard."""
         self.pulse: Callable[[], object] = lambda: False
         self._mailbox = mailbox
         self._group = group
         self._ranks = ranks
         self._tasks = tasks
+        self._report_delay = trial_tasks.REPORT_DELAY if trial_tasks.are_wanted() else 0.0
         self._lock = threading.Lock()  # held while posting, because calls to an async actor may overtake each other
         self._assignment = Assignment("")
         self._use_secrets({})
@@ -113,8 +114,8 @@ class MailboxLink:
         """
         if self._tasks and isinstance(message, Failed):
             self._tasks.fail(self._redact(message.text))
-        if self._tasks and isinstance(message, AttemptEnded):  # first, since the driver may then end this process
-            self._tasks.end(is_last=message.group_broken)
+        if isinstance(message, AttemptEnded):
+            self._end_task(message)
         is_first_rank = self._ranks.rank == 0
         may_be_batched = isinstance(message, (Log, Reported)) or (isinstance(message, ReadsSeen) and is_first_rank)
         if not may_be_batched:
@@ -126,6 +127,13 @@ class MailboxLink:
                 self._unanswered += 1
         if self._unanswered >= MAX_UNANSWERED:
             self._post(SyncRequest())
+
+    def _end_task(self, ended: AttemptEnded) -> None:
+        """End the attempt's task. The driver kills a broken group at once, so any rank lets Ray hear of that first."""
+        if self._tasks:
+            self._tasks.end()
+        if ended.group_broken:
+            time.sleep(self._report_delay)
 
     def ask(self, message: Reported | SyncRequest) -> Answer:
         """Send a message and wait for the driver's answer. Raise TrialStopped if the group is closed instead."""
@@ -201,7 +209,7 @@ class MailboxLink:
             if posted.waits:
                 self._unanswered = 0
             if isinstance(outgoing[-1], AttemptEnded):  # one call both posts this and asks for the next assignment
-                grace = REPORT_DELAY if self._tasks and not outgoing[-1].group_broken else 0.0
+                grace = 0.0 if outgoing[-1].group_broken else self._report_delay
                 self._requested_assignment = self._mailbox.take.remote(
                     self._group, self._assignments_taken, posted, grace
                 )

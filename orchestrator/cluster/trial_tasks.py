@@ -8,7 +8,6 @@ import contextlib
 import os
 import queue
 import threading
-import time
 from dataclasses import dataclass, field
 
 import ray
@@ -54,7 +53,12 @@ def task_name(assignment: Assignment) -> str:
         words.append(f"(evaluation {assignment.task.evaluation.name})")
     elif assignment.start_count > 1:
         words.append(f"(start {assignment.start_count})")
-    return printable(redact(" ".join(word for word in words if word)))
+    return _encodable(printable(redact(" ".join(word for word in words if word))))
+
+
+def _encodable(text: str) -> str:
+    """Escape what UTF-8 cannot hold, such as the undecodable bytes of a file's name. Ray would refuse that."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 class TrialTasks:
@@ -82,21 +86,17 @@ class TrialTasks:
 
     def fail(self, error: str) -> None:
         """Add an error that holds no secrets to the log, and let the task fail with it when it ends."""
+        error = _encodable(error)
         with contextlib.suppress(OSError):
-            os.write(STDOUT, f"{error}\n".encode(errors="replace"))
+            os.write(STDOUT, f"{error}\n".encode())
         self._signals.error = self._signals.error or error[-MAX_ERROR_CHARACTERS:]
 
-    def end(self, is_last: bool) -> None:
-        """End the task once the log has all that was printed.
-
-        `is_last` says that this worker is about to be killed, so this also waits until Ray's head knows of the end.
-        """
+    def end(self) -> None:
+        """End the task once the log has all that was printed, and wait until it has ended."""
         self.descriptor_filter.drain()
         self._signals.has_ended.set()
         with contextlib.suppress(ray.exceptions.RayError):
             ray.get(self._task, timeout=PATIENCE)
-        if is_last:
-            time.sleep(REPORT_DELAY)
 
 
 def _last_for_one_attempt(worker: object) -> None:
