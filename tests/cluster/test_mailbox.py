@@ -145,3 +145,14 @@ async def test_tune_collects_each_result_once_and_in_order(box):
     later = await waiting(box.collect("a.1"))
     await box.publish([("a.1", [4])])
     assert (await later, await box.collect("b.1")) == ([4], [9])
+
+
+@on_a_loop
+async def test_only_an_idle_group_is_given_its_grace_before_it_is_killed(box):
+    await joined(box, worker())
+    await waiting(box.take(0, 0, Posted("t.1", [AttemptEnded()]), grace=1000))
+    (await waiting(box.close(GroupClosed(0, "not needed")))).cancel()
+    ray.kill.assert_not_called()
+    await box.assign(0, Assignment("next"))
+    await box.close(GroupClosed(0, "stalled"))
+    ray.kill.assert_called_once()
