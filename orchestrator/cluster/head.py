@@ -112,7 +112,10 @@ def start_cluster(options: HeadOptions, scratch: Path) -> HeadInfo:
         _temp_dir=str(scratch / "r"),
         **listen_option,
     )
-    return HeadInfo(address=context.address_info["gcs_address"], dashboard=context.dashboard_url or None)
+    address = context.address_info["gcs_address"]
+    # `ray start` writes this file. Without it, a job that is submitted to this head joins any Ray on the machine.
+    (scratch / "r" / "ray_current_cluster").write_text(address)
+    return HeadInfo(address=address, dashboard=context.dashboard_url or None)
 
 
 def kill_children_and_exit(scratch: Path) -> NoReturn:
