@@ -248,4 +248,20 @@ class _Session:
 
         cleanup.callback(close_cluster)
         cleanup.callback(close_groups)  # callbacks run in reverse order, so the groups are closed before the cluster
+        is_within_reach_of_others = not embedded or self._dashboard
+        if is_within_reach_of_others and hooks.SHARES.on:
+            self._join_board(cluster)
         return cluster
+
+    def _join_board(self, cluster: "RayCluster") -> None:
+        """Let the cluster's other sweeps and this one see each other, until the session is closed."""
+        from orchestrator.cluster.share_board import ShareBoard
+
+        board = ShareBoard(key=cluster.name)
+        cluster.board = board
+
+        def leave_board() -> None:
+            if not cluster.health.lost:
+                board.close()
+
+        self._cleanup.callback(leave_board)

@@ -47,6 +47,13 @@ def pinned_to(node_id: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node_id, soft=False)
 
 
+def selector_without(node_ids: frozenset[str]) -> dict[str, str] | None:
+    """Return the label selector that admits all nodes but these, or None if it would admit all."""
+    if not node_ids:
+        return None
+    return {"ray.io/node-id": f"!in({','.join(sorted(node_ids))})"}
+
+
 def this_node_resource() -> str:
     """Return a resource that marks this node. The head's own is preferred, since several nodes may share an address."""
     node_id = this_node_id()

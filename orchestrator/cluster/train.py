@@ -24,6 +24,7 @@ from orchestrator.core.assignment import Assignment
 from orchestrator.core.errors import ClusterLost
 from orchestrator.core.messages import Action, Answer, CoreLoan, GroupClosed, Notice, Stacks
 from orchestrator.driver.capacity import Capacity, Shape
+from orchestrator.driver.shares.tenants import Board
 from orchestrator.driver.stalls import STACKS_PATIENCE
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
@@ -58,6 +59,7 @@ class RayCluster:
             enable_task_events=False,
         )
         self.mailbox = mailbox_class.remote()
+        self.board: Board | None = None
         self.health = HealthMonitor(embedded, self._events.put)
         self._closing = False
         self._group_threads: list[threading.Thread] = []
@@ -77,10 +79,9 @@ class RayCluster:
         self.health.gcs_call_started = None
         return capacity
 
-    def start_group(self, group: int, shape: Shape) -> None:
-        thread = threading.Thread(
-            target=self._run_group, args=(group, shape, self._example_trial), name=f"group-{group}", daemon=True
-        )
+    def start_group(self, group: int, shape: Shape, keep_off: frozenset[str]) -> None:
+        arguments = (group, shape, keep_off, self._example_trial)
+        thread = threading.Thread(target=self._run_group, args=arguments, name=f"group-{group}", daemon=True)
         still_running = [other for other in self._group_threads if other.is_alive()]
         self._group_threads = [*still_running, thread]
         thread.start()
@@ -153,14 +154,14 @@ class RayCluster:
                 text += ray.get(request) if request in answered else "  Its node does not answer."
         return text
 
-    def _run_group(self, group: int, shape: Shape, example_trial: TrialSpec) -> None:
+    def _run_group(self, group: int, shape: Shape, keep_off: frozenset[str], example_trial: TrialSpec) -> None:
         """Run a group for its whole life, and then tell the mailbox why it ended.
 
         If the driver has closed the group itself, the mailbox ignores this second cause.
         """
         error_text = "its workers ended"
         try:
-            self._fit(group, shape, example_trial)
+            self._fit(group, shape, keep_off, example_trial)
         except Exception as error:
             error_text = _COLOUR_CODE.sub("", str(error))
         if not ray.is_initialized():  # a call after the shutdown would start a new cluster
@@ -169,7 +170,7 @@ class RayCluster:
         with contextlib.suppress(ray.exceptions.RayError):
             self.mailbox.close.remote(closed)
 
-    def _fit(self, group: int, shape: Shape, example_trial: TrialSpec) -> None:
+    def _fit(self, group: int, shape: Shape, keep_off: frozenset[str], example_trial: TrialSpec) -> None:
         """Start a group's Train run, and block until it ends. Raises when a worker is lost."""
         # The two functions below are pickled for other processes, so they must not refer to `self`.
         mailbox = self.mailbox
@@ -193,6 +194,7 @@ class RayCluster:
             use_gpu="GPU" in bundle,
             resources_per_worker=bundle,
             placement_strategy="SPREAD" if shape.spread else "PACK",
+            label_selector=nodes.selector_without(keep_off),
         )
         run_config = RunConfig(
             name=f"{self.name}-{group}",

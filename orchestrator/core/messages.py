@@ -57,6 +57,7 @@ class Reported:
     inherited: bool = False  # it was made before, by a branch's parent or by an earlier attempt
     resumes: bool = True  # false while the trial's code has not asked for its checkpoint, so it cannot be paused
     repeats_weights: bool = False  # what a script offers has no weights that are new since its previous report
+    saves_all_work: bool = True  # false if what it offers to save is older than the report, or may not be resumed from
 
 
 @dataclass
@@ -101,6 +102,10 @@ class WroteOutside:
 
 class CanSave:
     """The trial's code has offered a way to save a checkpoint."""
+
+
+class CanPauseAtOnce:
+    """The trial's code can save all its work between reports, so a pause need not wait for one."""
 
 
 class Saving:
@@ -186,6 +191,7 @@ Message = (
     | RawMetrics
     | WroteOutside
     | CanSave
+    | CanPauseAtOnce
     | Saving
     | ForkPoint
     | Alive
@@ -220,7 +226,7 @@ class GroupReady:
     device: str  # the kind, such as "gpu"
     description: str  # the kind with the model's name
     has_bf16: bool
-    nodes: frozenset[str] = frozenset()
+    nodes: tuple[str, ...] = ()  # the id of each worker's node
     warning: str | None = None  # for the console, once in a run
 
 

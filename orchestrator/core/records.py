@@ -16,8 +16,8 @@ from orchestrator.core.reads import Ranges, Read
 from orchestrator.core.series import SeriesChoice
 
 State = Literal["pending", "running", "paused", "completed", "pruned", "diverged", "cancelled", "failed"]
-# Why a trial was paused or cancelled. After "lost", "drain" and "outage" it goes on in the same run.
-Reason = Literal["scheduler", "interrupt", "trial_time", "request", "budget", "lost", "drain", "outage"]
+# Why a trial was paused or cancelled. After "lost", "drain", "outage" and "share" it goes on in the same run.
+Reason = Literal["scheduler", "interrupt", "trial_time", "request", "budget", "lost", "drain", "outage", "share"]
 StopReason = Literal["tolerance", "compute"]  # why an open-ended search has stopped
 Metrics = dict[str, float]
 NO_FILES = -1  # the file count of an empty checkpoint, since 0 means that the count is not known

@@ -9,6 +9,7 @@ from orchestrator.spec.trials import TrialSpec
 from orchestrator.training.devices import DEVICES
 
 Node = dict[str, float]  # the amount of each resource, under Ray's names
+Bundle = tuple[tuple[str, float], ...]  # the resources of one worker, which must lie on one node
 COUNTED = ("CPU", *(device.resource for device in DEVICES.values() if device.resource))  # the resources of workers
 UNKNOWN_MEMORY = 2.0**50  # stands for the memory of a node that has not started
 UNLIMITED_ROOM = 10**6
@@ -22,7 +23,7 @@ class Shape:
 
     workers: int
     device: str
-    bundle: tuple[tuple[str, float], ...]  # the resources of each worker
+    bundle: Bundle
     spread: bool = False  # `resources.placement` is "spread"
     env: tuple[tuple[str, str], ...] = ()
     packages: tuple[str, ...] = ()
@@ -31,10 +32,15 @@ class Shape:
     recipe: str = ""  # is empty for the recipes that share workers with each other
 
     def __str__(self) -> str:
-        resources = describe(dict(self.bundle))
-        if self.workers > 1:
-            return f"{self.workers} workers with {resources} each"
-        return f"1 worker with {resources}"
+        return describe_workers(self.workers, self.bundle)
+
+
+def describe_workers(workers: int, bundle: Bundle) -> str:
+    """Return a text such as "2 workers with 1 CPU each"."""
+    resources = describe(dict(bundle))
+    if workers > 1:
+        return f"{workers} workers with {resources} each"
+    return f"1 worker with {resources}"
 
 
 def describe(resources: Node) -> str:
@@ -105,7 +111,7 @@ class Capacity:
         free_nodes = [dict(node) for node in (*self.nodes, *self.startable)]
         for other_shape, group_count in Counter(beside).items():
             _place_workers(free_nodes, other_shape, group_count * other_shape.workers)
-        return sum(_workers_that_fit(node, shape) for node in free_nodes) // shape.workers
+        return sum(bundles_that_fit(node, shape.bundle) for node in free_nodes) // shape.workers
 
     def __str__(self) -> str:
         if self.startable:
@@ -124,22 +130,22 @@ def _describe_nodes(nodes: Sequence[Node]) -> str:
 def _place_workers(free_nodes: list[Node], shape: Shape, workers: int) -> None:
     """Subtract the resources of so many workers from the nodes, filling each node before the next."""
     for node in free_nodes:
-        placed = min(workers, _workers_that_fit(node, shape))
+        placed = min(workers, bundles_that_fit(node, shape.bundle))
         if placed:
             workers -= placed
             for name, amount in shape.bundle:
                 node[name] -= placed * amount
 
 
-def _workers_that_fit(node: Node, shape: Shape) -> int:
-    """Return how many workers of a shape a node can hold, which its scarcest resource decides."""
-    counts = (_shares_that_fit(name, amount, node.get(name, 0)) for name, amount in shape.bundle)
-    return max(min(counts), 0)
+def bundles_that_fit(node: Node, bundle: Bundle) -> int:
+    """Return how many such bundles a node can hold, which its scarcest resource decides."""
+    counts = (_shares_that_fit(name, amount, node.get(name, 0)) for name, amount in bundle)
+    return min(counts)
 
 
 def _shares_that_fit(resource: str, share: float, free: float) -> int:
     """Return how many workers that each need the amount `share` of a resource fit into its `free` amount."""
-    free += ROUNDING_SLACK
+    free = max(free, 0) + ROUNDING_SLACK
     if share >= 1 or resource != "GPU":
         return int(free / share)
     # A fraction of a GPU cannot straddle two of them.

@@ -218,6 +218,8 @@ class Coordinator:
                 attempt.notified = True
             case messages.CanSave():
                 attempt.saves = True
+            case messages.CanPauseAtOnce():
+                attempt.pauses_at_once = True
             case messages.Saving():
                 attempt.saving += 1
             case messages.Failed() if attempt.error is None:  # the first is the cause, and the others follow from it
@@ -323,6 +325,7 @@ class Coordinator:
         self._pause_for_target()
         if not message.last and not message.inherited:
             self._pause_if_over_budget(attempt, just_reported=True)
+            self._give_way_at_report(attempt, message)
         self._advance(attempt, report.step)
         attempt.ended_itself = message.last
         reply = reports.reply_to(
@@ -527,6 +530,28 @@ class Coordinator:
         if stops.drain_overrides(attempt.ending):
             _request_ending(attempt, StateChange(id=attempt.id, state="paused", reason="drain"))
             attempt.deadline = time.monotonic() + stops.drain_grace_period(node_seconds_left)
+
+    def can_give_way(self, attempt: Attempt) -> bool:
+        """Tell whether an attempt is known to be able to pause before its end, without losing any work."""
+        saves_all_work = attempt.pauses_at_once or attempt.pauses_at_reports
+        return saves_all_work and not attempt.evaluation and self._profiles.can_pause(attempt)
+
+    def give_way(self, attempt: Attempt, is_wanted: bool) -> None:
+        """Say whether other work waits for an attempt's group. If so, the attempt pauses when that loses nothing.
+
+        It has no deadline. One that can save only at its reports is told in the answer to the next.
+        """
+        attempt.should_give_way = is_wanted
+        if is_wanted and attempt.pauses_at_once and not attempt.ending and self.can_give_way(attempt):
+            _request_ending(attempt, StateChange(id=attempt.id, state="paused", reason="share"))
+
+    def _give_way_at_report(self, attempt: Attempt, message: Reported) -> None:
+        """Pause an attempt at this report if its group is wanted, and if the report can save all its work."""
+        if not (message.waits and message.report.saves and message.saves_all_work):
+            return
+        attempt.pauses_at_reports = True
+        if attempt.should_give_way and not attempt.ending and self.can_give_way(attempt):
+            attempt.ending = StateChange(id=attempt.id, state="paused", reason="share")
 
     def hold(self) -> None:
         """Start no trials while the store is down, and ask the running ones to pause, without a deadline.

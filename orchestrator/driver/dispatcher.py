@@ -20,6 +20,7 @@ from orchestrator.driver.coordinator import Coordinator
 from orchestrator.driver.data_preparation import DataPreparation, DataState, known_trials
 from orchestrator.driver.pool import MAX_STARTING, Pool, WorkerGroup
 from orchestrator.driver.preparation import Preparation
+from orchestrator.driver.shares.keeper import ShareKeeper
 from orchestrator.search.attempt import Attempt
 from orchestrator.search.demand import MAX_QUEUED_COUNTED
 from orchestrator.spec.sweep import Spec
@@ -64,6 +65,7 @@ class Dispatcher:
         data: DataPreparation,
         code: CodeCopy,
         background: BackgroundTasks,
+        shares: ShareKeeper | None,
     ) -> None:
         self.capacity = capacity
         self.next_attempt: Attempt | None = first
@@ -76,6 +78,7 @@ class Dispatcher:
         self._set_aside: list[Attempt] = []  # these were chosen before `next_attempt`, and wait for their data
         self._code = code
         self._background = background
+        self._shares = shares
         self._warn_once = coordinator.warnings.warn_once
         records = [trial.record for trial in coordinator.planner.trials.values()]
         trained = [record for record in records if record.state != "failed" or record.reports]
@@ -95,6 +98,11 @@ class Dispatcher:
     def has_chosen_attempts(self) -> bool:
         """Whether the planner has chosen any attempt that has not started yet."""
         return self.next_attempt is not None or bool(self._set_aside)
+
+    @property
+    def waiting_for(self) -> str:
+        """The group that the sweep lacks because others hold the cluster, or an empty text."""
+        return self._shares.notices.waiting_for if self._shares else ""
 
     def forget_chosen_attempts(self) -> None:
         """Forget all attempts that have not started, since another planner chooses from now on."""
@@ -251,6 +259,12 @@ class Dispatcher:
         if not attempt.evaluation:
             self._warn_of_mixed_devices(attempt)
 
+    def release(self, attempt_uid: str, is_group_broken: bool) -> None:
+        """Free the group of an attempt that has ended. If others wait for its room, it takes no further trial."""
+        self._pool.give_back(self.busy.pop(attempt_uid), is_group_broken)
+        if self._shares and self._shares.owes_groups:
+            self._shares.review(self.busy, self.capacity)
+
     def _files_to_send(self, group: WorkerGroup, trial: TrialSpec) -> FileTransfer:
         """Return the trial's uploads and the code that the group still lacks, and count that code as sent."""
         self._code.add(trial)
@@ -272,9 +286,14 @@ class Dispatcher:
 
     def resize_pool(self, more_sweeps_follow: bool) -> None:
         """Start the groups that the coming trials need, and release those that have been idle for long."""
-        if self.is_preparing or self._expects_data_soon():
+        is_forecast_put_off = self.is_preparing or self._expects_data_soon()
+        demand = [] if is_forecast_put_off else self._demand()
+        if self._shares:
+            if not is_forecast_put_off:
+                self._shares.demand = demand
+            self._shares.review(self.busy, self.capacity)
+        if is_forecast_put_off:
             return
-        demand = self._demand()
         if demand:
             first_shape, _ = demand[0]
             if not self.capacity.room(first_shape):
@@ -283,9 +302,9 @@ class Dispatcher:
         more_rounds_follow = planner.pauses or planner.spec.replicates.repeats_only_the_best or more_sweeps_follow
         more_rounds_follow |= not planner.evaluations.is_finished
         linger = LINGER_BETWEEN_ROUNDS if more_rounds_follow else LINGER
-        self._pool.resize(demand, self._concurrency_left, self.capacity, linger)
+        self._pool.resize(demand, self.capacity, linger)
         for group in self._pool.having("starting"):
-            if time.monotonic() - group.since > WARN_OF_UNPLACED_AFTER:
+            if time.monotonic() - group.since > WARN_OF_UNPLACED_AFTER and not self.waiting_for:
                 self._warn_once(f"Still waiting for a group of {group.shape}. The cluster {self.capacity}.")
 
     def lend_idle_cores(self) -> None:
@@ -314,7 +333,8 @@ class Dispatcher:
     def _demand(self) -> list[tuple[Shape, int]]:
         """Return the shape and the number of the trials that are due by the time a new group would be ready.
 
-        The list is in the order in which the trials would start, and is empty while the sweep is suspended.
+        The list is in the order in which the trials would start. It has no more than limits.concurrency lets run, and
+        is empty while the sweep is suspended.
         """
         planner = self._coordinator.planner
         # Groups that start together take longer, by about a second each.
@@ -332,7 +352,14 @@ class Dispatcher:
         if not self._data.has_ready_data or self._next_waits_for_data():
             coming = [(trial, count) for trial, count in coming if not self._needs_data_first(trial)]
         coming[:0] = [(attempt.placed_as, 1) for attempt in evaluations]
-        return [(self.capacity.shape(trial), count) for trial, count in coming]
+        demand = []
+        trials_left = self._concurrency_left
+        for trial, count in coming:
+            if trials_left <= 0:
+                break
+            demand.append((self.capacity.shape(trial), min(count, trials_left)))
+            trials_left -= count
+        return demand
 
     def leave_draining_nodes(self) -> None:
         """Close the idle groups on nodes that are about to go, and have the trials there save and move."""
@@ -342,7 +369,7 @@ class Dispatcher:
             return
         for group in self._pool.having("idle", "busy"):
             if group.hardware and not group.draining:
-                draining_nodes = group.hardware.nodes & self.capacity.draining.keys()
+                draining_nodes = self.capacity.draining.keys() & set(group.hardware.nodes)
                 if draining_nodes:
                     self._evacuate(group, draining_nodes)
 

@@ -7,6 +7,7 @@ from orchestrator.core.data_task import DataOutcome
 from orchestrator.core.messages import GroupEvent
 from orchestrator.core.records import Pin
 from orchestrator.driver.capacity import Capacity
+from orchestrator.driver.shares.tenants import Occupancy
 from orchestrator.search.samplers.interface import MakeSampler
 from orchestrator.search.warm_start.sources import EarlierSweep
 from orchestrator.spec.trials import TrialSpec
@@ -53,4 +54,4 @@ class Update:
     refusal: str = ""
 
 
-Event = GroupEvent | Capacity | Prepared | DataPrepared | Requested | Update | Exception
+Event = GroupEvent | Capacity | Occupancy | Prepared | DataPrepared | Requested | Update | Exception

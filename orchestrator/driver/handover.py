@@ -7,6 +7,7 @@ from orchestrator.core.messages import GroupClosed, GroupReady
 from orchestrator.driver.code_copy import CodeCopy
 from orchestrator.driver.events import Event
 from orchestrator.driver.pool import Cluster, Pool
+from orchestrator.driver.shares.membership import Membership
 from orchestrator.spec.sweep import Spec
 
 
@@ -16,11 +17,13 @@ class Handover:
     Attributes:
         later: The specs of the sweeps after the one that is running.
         events: The queue to which the cluster posts. Each sweep's driver reads it in turn.
+        membership: The chain's place among the cluster's sweeps, if the cluster may have others.
     """
 
     def __init__(self) -> None:
         self.later: list[Spec] = []
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.membership: Membership | None = None
         self._pool: Pool | None = None
         self._later_code: list[tuple[Spec, CodeCopy]] = []
         self._earlier_code: list[CodeCopy] = []  # of each sweep that the present workers have served

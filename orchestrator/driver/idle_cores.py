@@ -35,6 +35,6 @@ def _is_one_cpu_worker(group: WorkerGroup) -> bool:
     return group.shape.device == "cpu" and group.shape.workers == 1 and not group.draining
 
 
-def _nodes(group: WorkerGroup) -> frozenset[str]:
+def _nodes(group: WorkerGroup) -> tuple[str, ...]:
     assert group.hardware
     return group.hardware.nodes

@@ -21,6 +21,9 @@ from orchestrator.driver.events import DataPrepared, Event, Prepared, Requested,
 from orchestrator.driver.handover import Handover
 from orchestrator.driver.pool import Cluster, Pool
 from orchestrator.driver.preparation import Preparation
+from orchestrator.driver.shares.keeper import ShareKeeper
+from orchestrator.driver.shares.membership import Membership
+from orchestrator.driver.shares.tenants import Board, Occupancy, Tenant
 from orchestrator.driver.stalls import StallMonitor
 from orchestrator.driver.store_outage import OutageMonitor
 from orchestrator.driver.updates import Updates
@@ -34,6 +37,7 @@ log = logging.getLogger(__name__)
 # All are in seconds.
 TICK = 0.1
 POLL_EVERY = 1.0
+EXCHANGE_EVERY = 0.3  # with the other sweeps on the cluster
 LOG_STATUS_EVERY = 30.0
 GRACE_AFTER_CLUSTER_LOSS = 5.0  # for trials to save, once Ray is dead
 
@@ -97,10 +101,11 @@ class Driver:
         """The present spec. An update replaces it."""
         return self.coordinator.spec
 
-    def run(self, cluster: Cluster, on_tick: Callable[[int], None] = lambda slots: None) -> float:
+    def run(self, cluster: Cluster, on_tick: Callable[[int, str], None] = lambda slots, waiting_for: None) -> float:
         """Run the sweep on a cluster that posts to `events`. Return the seconds for which slots stood ready.
 
-        `on_tick` is called several times a second, with the number of slots that are ready.
+        `on_tick` is called several times a second, with the number of slots that are ready, and the group
+        that the sweep waits for if others hold the cluster.
         """
         self._attach(cluster)
         last_tick = 0.0
@@ -111,7 +116,7 @@ class Driver:
                     self._handle(self.events.get(timeout=TICK))
                 if time.monotonic() - last_tick > TICK:
                     self._tick()
-                    on_tick(len(self._pool.having("idle", "busy")))
+                    on_tick(len(self._pool.having("idle", "busy")), self._dispatcher.waiting_for)
                     last_tick = time.monotonic()
                 if time.monotonic() - last_status > LOG_STATUS_EVERY:
                     last_status = time.monotonic()
@@ -134,6 +139,7 @@ class Driver:
             data=self.data,
             code=self._code,
             background=self._background,
+            shares=self._join(cluster.board) if cluster.board else None,
         )
         self.planner.free_slots = self._dispatcher.free_slots
         self._dispatcher.check_fit(self.spec)
@@ -143,6 +149,17 @@ class Driver:
         self._dispatcher.request_known_data()
         self._background.run(cluster.poll, repeat_every=POLL_EVERY)
         self._background.run(self._read_requests, repeat_every=POLL_EVERY)
+
+    def _join(self, board: Board) -> ShareKeeper:
+        """Take a place among the cluster's sweeps, unless the chain has one, and begin to exchange news with them."""
+        if not self.handover.membership:
+            job = self.journal.history.runs[-1].start.job or board.ray_job
+            tenant = Tenant(key=board.key, sweep=self.spec.settings.name, job=job, is_new=True)
+            self.handover.membership = Membership(self._pool, tenant)
+        membership = self.handover.membership
+        membership.observe(board.exchange(membership.tenant))  # no group may start before the others are known
+        self._background.run(lambda: board.exchange(membership.tenant), repeat_every=EXCHANGE_EVERY)
+        return ShareKeeper(membership, self.coordinator)
 
     def _must_exit(self) -> bool:
         """Tell whether the work is done, a second signal has come, or the grace after losing the cluster is over."""
@@ -186,6 +203,8 @@ class Driver:
             case Capacity():
                 self._dispatcher.capacity = event
                 self._dispatcher.leave_draining_nodes()
+            case Occupancy() if self.handover.membership:
+                self.handover.membership.observe(event)
             case Prepared():
                 self._dispatcher.is_preparing = False
                 for pin in event.pins:
@@ -222,8 +241,7 @@ class Driver:
                 self._cluster.answer(group.number, answer)
             if isinstance(message, AttemptEnded):
                 log.debug("Trial %s leaves group %d, %s.", attempt.id, group.number, attempt.trial.record.state)
-                del busy[posted.attempt_id]
-                self._pool.give_back(group, message.group_broken)
+                self._dispatcher.release(posted.attempt_id, message.group_broken)
                 self._fill_slots()
             if isinstance(message, AttemptEnded | Checkpoint):
                 safety = Safety.PROCESS

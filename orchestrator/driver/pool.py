@@ -14,10 +14,12 @@ from typing import Literal, Protocol
 from orchestrator.core.assignment import Assignment
 from orchestrator.core.messages import Action, Answer, CoreLoan, GroupClosed, GroupReady
 from orchestrator.driver.capacity import Capacity, Shape
+from orchestrator.driver.shares.tenants import Board
 
 log = logging.getLogger(__name__)
 MAX_STARTING = 16  # groups at once. Each brings actors to the head, also while it waits for a node
 MAX_START_FAILURES = 3  # in a row
+MISPLACED_AFTER = 60.0  # seconds for which a group may wait while it keeps off the nodes that have room for it
 
 GroupState = Literal["starting", "idle", "busy", "closed"]
 
@@ -25,11 +27,13 @@ GroupState = Literal["starting", "idle", "busy", "closed"]
 class Cluster(Protocol):
     """The driver's way to its workers. Only `poll` may block. What groups do arrives on the driver's queue."""
 
+    board: Board | None  # is None on a cluster that nobody else can reach
+
     def poll(self) -> Capacity:
         """Return the nodes that the cluster has, and those that it could start."""
 
-    def start_group(self, group: int, shape: Shape) -> None:
-        """Begin to start a group under this number. GroupReady or GroupClosed follows."""
+    def start_group(self, group: int, shape: Shape, keep_off: frozenset[str]) -> None:
+        """Begin to start a group under this number, on any nodes but `keep_off`. GroupReady or GroupClosed follows."""
 
     def close_group(self, group: int, cause: str) -> None:
         """End a group at once, whatever it is doing. GroupClosed follows, with this cause."""
@@ -53,6 +57,15 @@ class Cluster(Protocol):
         """Ask where the ranks of a silent attempt are. Stacks follows."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Allowance:
+    """How far a pool may grow on a cluster that it shares."""
+
+    starting: int  # how many groups may be starting at once
+    nodes: frozenset[str] = frozenset()  # those on which they have room
+    keep_off: frozenset[str] = frozenset()  # those that are kept for others
+
+
 @dataclass(eq=False)
 class WorkerGroup:
     """What the driver knows of one group of workers. Its times are monotonic."""
@@ -60,8 +73,9 @@ class WorkerGroup:
     number: int  # is never used again
     shape: Shape
     slot: int  # the lowest that was free when it started
+    keep_off: frozenset[str] = frozenset()  # the nodes on which it may not be placed
     state: GroupState = "starting"
-    since: float = field(default_factory=time.monotonic)  # when it began to start, or last became idle
+    since: float = 0.0  # when it began to start, or last became idle
     ready_at: float | None = None
     hardware: GroupReady | None = None  # its device and nodes, once it is ready
     trial_id: str = ""  # of its latest attempt
@@ -97,6 +111,8 @@ class Pool:
         groups: Those groups, by number.
         failure: Why groups cannot be started at all, once that is clear.
         start_seconds: The longest that a group has taken to be ready.
+        allowance: How far it may grow, or None while it has the cluster to itself.
+        has_been_used: Whether any group has taken a trial.
     """
 
     def __init__(self, cluster: Cluster) -> None:
@@ -104,6 +120,8 @@ class Pool:
         self.groups: dict[int, WorkerGroup] = {}
         self.failure: str | None = None
         self.start_seconds = 0.0
+        self.allowance: Allowance | None = None
+        self.has_been_used = False
         self._closed_groups_seconds = 0.0
         self._numbers = itertools.count()
         self._start_failures = 0
@@ -143,6 +161,7 @@ class Pool:
             return None
         latest = max(candidates, key=lambda group: group.since)
         latest.state = "busy"
+        self.has_been_used = True
         return latest
 
     def give_back(self, group: WorkerGroup, broken: bool) -> None:
@@ -162,18 +181,16 @@ class Pool:
         self._closed_groups_seconds += group.seconds_ready()
         self.cluster.close_group(group.number, reason)
 
-    def resize(self, demand: Iterable[tuple[Shape, int]], max_trials: int, capacity: Capacity, linger: float) -> None:
+    def resize(self, demand: Iterable[tuple[Shape, int]], capacity: Capacity, linger: float) -> None:
         """Start groups for the coming trials, and close unneeded ones that have waited for over `linger` seconds.
 
-        `demand` gives shapes with numbers of trials, of which at most `max_trials` may start. Shapes are served
-        strictly in order, so that a trial which needs many resources is never starved by smaller ones.
+        `demand` gives shapes with numbers of trials. Shapes are served strictly in order, so that a trial which needs
+        many resources is never starved by smaller ones.
         """
+        self._withdraw_starting_groups()
         wanted: Counter[Shape] = Counter()
         for shape, count in demand:
-            if max_trials <= 0:
-                break
-            wanted[shape] += min(count, max_trials)
-            max_trials -= count
+            wanted[shape] += count
             available = [group for group in self.having("idle", "starting") if group.shape == shape]
             missing = wanted[shape] - len(available)
             if missing > 0:
@@ -199,8 +216,26 @@ class Pool:
         return room >= count
 
     def _room_for_groups(self, shape: Shape, capacity: Capacity) -> int:
-        """Return how many more groups of this shape fit beside all present ones, including idle and starting ones."""
-        return capacity.room(shape, (group.shape for group in self.groups.values()))
+        """Return how many more groups of this shape may start beside all present ones, even idle and starting ones."""
+        room = capacity.room(shape, (group.shape for group in self.groups.values()))
+        if self.allowance is None:
+            return room
+        return min(room, self.allowance.starting - len(self.having("starting")))
+
+    def _withdraw_starting_groups(self) -> None:
+        """Close the newest starting groups beyond the allowance, and those that wait while they keep off their room."""
+        if self.allowance is None:
+            for group in self.having("starting"):
+                self._close_if_misplaced(group, nodes_with_room=group.keep_off)
+            return
+        for group in self.having("starting")[self.allowance.starting :]:
+            self.close(group, "other work needed its resources")
+        for group in self.having("starting"):
+            self._close_if_misplaced(group, self.allowance.nodes)
+
+    def _close_if_misplaced(self, group: WorkerGroup, nodes_with_room: frozenset[str]) -> None:
+        if group.keep_off & nodes_with_room and time.monotonic() - group.since > MISPLACED_AFTER:
+            self.close(group, "it kept off the nodes that had room for it")
 
     def _close_spare_groups(self, wanted: Counter[Shape], linger: float) -> None:
         """Close the unused groups beyond the wanted number of each shape. Ready ones are kept before starting ones."""
@@ -214,10 +249,12 @@ class Pool:
     def _start_group(self, shape: Shape) -> None:
         taken_slots = {group.slot for group in self.groups.values()}
         free_slot = next(slot for slot in itertools.count() if slot not in taken_slots)
-        group = WorkerGroup(number=next(self._numbers), shape=shape, slot=free_slot)
+        group = WorkerGroup(number=next(self._numbers), shape=shape, slot=free_slot, since=time.monotonic())
+        if self.allowance:
+            group.keep_off = self.allowance.keep_off
         self.groups[group.number] = group
         log.debug("Starting group %d of %s.", group.number, shape)
-        self.cluster.start_group(group.number, shape)
+        self.cluster.start_group(group.number, shape, group.keep_off)
 
     def on_ready(self, event: GroupReady) -> None:
         """Make a group idle that has finished starting, unless it was closed meanwhile."""

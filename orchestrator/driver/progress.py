@@ -53,6 +53,7 @@ class Progress(logging.Handler):
         self._last_line_at = time.monotonic()
         self._last_drawn_at = time.monotonic()
         self._pace_origin: _PaceOrigin | None = None
+        self._waiting_for = ""
 
     def emit(self, record: logging.LogRecord) -> None:
         """Print a line of the log: above the live table if there is one, and with the time if it goes to a file."""
@@ -90,7 +91,7 @@ class Progress(logging.Handler):
         self._update_leaders(trial)
         if isinstance(record, Evaluated) and (record.result["error"] or not self._live):
             log.info(self._describe_evaluation(record))
-        if not isinstance(record, StateChange) or trial.reason in ("scheduler", "drain"):
+        if not isinstance(record, StateChange) or trial.reason in ("scheduler", "drain", "share"):
             return
         is_screened_out = trial.state == "pruned" and self.planner.spec.open_ended and self.planner.pauses
         if trial.error or not (self._live or is_screened_out):  # a search may screen hundreds
@@ -136,11 +137,13 @@ class Progress(logging.Handler):
         self._errors_shown.add(signature)
         return "\n    " + error.replace("\n", "\n    ")
 
-    def tick(self, slots: int) -> None:
+    def tick(self, slots: int, waiting_for: str) -> None:
         """Refresh the live table, or without a terminal log the status after a quiet spell.
 
-        `slots` is the number of worker groups that are idle or busy.
+        `slots` is the number of worker groups that are idle or busy. `waiting_for` is the group that the sweep lacks
+        because others hold the cluster, if there is one.
         """
+        self._waiting_for = waiting_for
         now = time.monotonic()
         can_draw = self.visible and self._console.is_terminal and not self._console.is_jupyter
         if can_draw:
@@ -176,6 +179,8 @@ class Progress(logging.Handler):
         evaluating = self.planner.evaluations.under_way
         if evaluating:
             tally += f", {format_count(evaluating, 'evaluation')} under way"
+        if not slots and self._waiting_for:
+            return f"{tally}. Waiting for {self._waiting_for}, which others hold."
         if not slots:
             return f"{tally}. Starting workers."
         busy_slots = min(counts["running"] + evaluating, max(slots, counts["running"]))

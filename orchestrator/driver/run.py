@@ -1,6 +1,7 @@
 """Runs the trials of one sweep that its store lacks. A cluster is asked for only if there are any."""
 
 import contextlib
+import functools
 import logging
 import signal
 import time
@@ -105,7 +106,7 @@ def run(
                 driver = Driver(coordinator, first, lambda: len(signals), began, handover, updates)
                 trackers.start()  # now, so that a short sweep does not wait for their imports at its end
                 with connect(driver) as cluster:
-                    slot_seconds = driver.run(cluster, lambda slots: _show_progress(progress, slots, signals))
+                    slot_seconds = driver.run(cluster, functools.partial(_show_progress, progress, signals))
         except StoreError as error:
             coordinator.failure = _describe_store_error(error)
         except SpecError:
@@ -155,12 +156,12 @@ def _log_destinations(store: SweepStore, earlier: EarlierSweeps, trackers: Track
         log.info(f"{tracker.target.title}: {tracker.target.shown}")
 
 
-def _show_progress(progress: Progress, slots: int, signals: list[int]) -> None:
+def _show_progress(progress: Progress, signals: list[int], slots: int, waiting_for: str) -> None:
     """Refresh the console. If the pipe that it writes to has closed, interrupt the sweep as SIGPIPE would."""
     closed_pipes = mute_closed_streams()
     if STDERR in closed_pipes and progress.visible and not signals:
         signals.append(signal.SIGPIPE)
-    progress.tick(slots)
+    progress.tick(slots, waiting_for)
 
 
 def _describe_store_error(error: StoreError) -> str:

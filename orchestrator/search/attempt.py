@@ -40,6 +40,9 @@ class Attempt:
     notified: bool = False  # its workers have been told to stop
     paused_at: float = 0.0  # the time at which a scheduler told it to save and pause
     unsaved: bool = False  # it pauses without a checkpoint, since writing one would cost more than it saves
+    pauses_at_once: bool = False  # its code can save all its work between reports
+    pauses_at_reports: bool = False  # it has made a report at which it could have done so
+    should_give_way: bool = False  # other work waits for its group
     draining: bool = False  # one of its nodes is about to go
     deadline: float = math.inf  # the time at which to kill its group
     step: int = 0  # the latest step that it has reported, or that a built-in recipe has logged

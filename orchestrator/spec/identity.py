@@ -57,7 +57,7 @@ def identify(
     counted: dict[str, Any] = {"recipe": recipe.name}
     neutral: dict[str, Any] = {}
     for key, value in values.items():
-        if value == defaults.get(key, NO_DEFAULT) or key == "resources.price":
+        if value == defaults.get(key, NO_DEFAULT) or key in ("resources.price", "resources.priority"):
             continue
         if value == recipe.keys.uncounted_values.get(key, NO_DEFAULT):
             continue

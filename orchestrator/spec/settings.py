@@ -49,6 +49,8 @@ from orchestrator.training.devices import DEVICES
 SPARE_FORKS = 8  # how many fork points are kept by default. See `Checkpoints.most_spares`
 RACE_ENTRANTS = 10
 MAX_FOLDS = 1000
+MIN_PRIORITY = 0.001
+MAX_PRIORITY = 1000
 MIN_DEVICE_SHARE = 0.001
 MAX_NAME_BYTES = 200
 RESERVED_NAMES = ("mlflow.db", "format.json")  # the store keeps these files beside the sweeps' folders
@@ -112,6 +114,9 @@ class Resources(Section):
     env: TextMap = key({}, "Environment variables for the workers.")
     packages: list[Text] = key([], "pip requirements that Ray installs for the workers.")
     reuse: bool = key(True, "Keep a worker group for the next trial. False starts a new one each time.")
+    priority: Annotated[float, Field(ge=MIN_PRIORITY, le=MAX_PRIORITY), NOT_BOOLEAN] = key(
+        1.0, "This sweep's weight where several want one cluster. One with 3 gets three times as much as one with 1."
+    )
     price: Annotated[NonNegativeFloat, NOT_BOOLEAN] | None = key(
         None, "Of one device for an hour, in any currency. A CPU worker is a device."
     )

@@ -34,7 +34,7 @@ def usable_space(space: Space, document: Document, recipe: Recipe) -> Space:
                 spaces = {name: usable_space(variant, document, recipe) for name, variant in axis.spaces.items()}
                 axis = dataclasses.replace(axis, spaces=spaces)
                 _refuse_key_set_twice(key, axis, space)
-            elif is_steering(key) or key in ("extends", "where", "space", "needs"):
+            elif is_steering(key) or key in ("extends", "where", "space", "needs", "resources.priority"):
                 hint = " Use `seed`." if key == "seeds" else ""
                 raise _UnusableAxis(f"cannot be an axis, since it steers the whole sweep.{hint}")
             elif params and key.startswith("params.") and not any(overlaps(key, param) for param in params):

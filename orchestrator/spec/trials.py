@@ -98,7 +98,7 @@ class TrialSpec:
 
     def shown(self) -> dict[str, Any]:
         """Return the whole configuration with references in place of secrets, so that it can be stored and printed."""
-        common = {"seed": self.seed, "resources": self.resources.model_dump()}
+        common = {"seed": self.seed, "resources": self.resources.model_dump(exclude={"priority"})}  # which only steers
         if self.folds:
             common |= {"folds": self.folds, "fold": self.fold}
         config: dict[str, Any] = to_plain(self.config.model_dump(by_alias=True) | common)

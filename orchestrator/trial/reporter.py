@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.core.assignment import Assignment
 from orchestrator.core.errors import TrialError
-from orchestrator.core.messages import Action, Cancelled, CanSave, Reported
+from orchestrator.core.messages import Action, Cancelled, CanPauseAtOnce, CanSave, Reported
 from orchestrator.core.records import Log, Metrics, Report
 from orchestrator.core.scoring.objective import has_finite_values
 from orchestrator.trial.channel import Channel
@@ -83,6 +83,7 @@ class Reporter:
         self._forks = forks
         self._saver = saver
         self._has_offered_to_save = False
+        self._can_pause_at_heartbeats = False
         self._undecided: _Evaluation | None = None  # the next report will show whether this one counts
         # A branch that forks at reports runs the user's code, which might ignore the parent's checkpoint.
         self._must_prove_resume = bool(assignment.resume.parent) and assignment.fork_plan.mode == "reports"
@@ -187,10 +188,15 @@ class Reporter:
             self._channel.tell(Reported(report=report, last=last, resumes=resumes))
             return _Instruction(), []
 
-        repeats_weights = not self._saver.has_new_weights
-        answer = self._channel.ask(
-            Reported(report=report, waits=True, last=last, resumes=resumes, repeats_weights=repeats_weights)
+        message = Reported(
+            report=report,
+            waits=True,
+            last=last,
+            resumes=resumes,
+            repeats_weights=not self._saver.has_new_weights,
+            saves_all_work=self._saver.saves_all_work,
         )
+        answer = self._channel.ask(message)
         self._forks.asked |= answer.forks
         fork_steps = self._forks.due(report.step, at_report=True) if report.saves and resumes else []
         if fork_steps or (answer.save_state and resumes):
@@ -213,7 +219,7 @@ class Reporter:
                 self._has_offered_to_save = True
                 self._channel.tell(CanSave())
             fork_steps = self._forks.due(step, at_report=False)
-            action = self._channel.link.notice()
+            action = self._action_at_heartbeat(offers_to_save=save is not None)
             is_wanted = action == Action.PAUSE or (action == Action.CONTINUE and self._saver.is_due(due))
             is_useful = not self.resume_guard or self.resume_guard.is_state_useful()
             rank_zero_decision = [action, bool(fork_steps) or (is_wanted and is_useful), bool(fork_steps)]
@@ -222,6 +228,18 @@ class Reporter:
             step = _whole_step(step)
             self._saver.save_state(self._saver.new_name(step), save, step, forks=fork_steps if is_fork else None)
         self.obey(agreed_action)
+
+    def _action_at_heartbeat(self, offers_to_save: bool) -> Action:
+        """On rank 0, return what the driver has asked for. A pause waits for a heartbeat that saves, if some do."""
+        can_resume = not self.resume_guard or self.resume_guard.resumes_from_checkpoints()
+        keeps_all_work = offers_to_save and self._saver.saves_all_work and can_resume
+        if keeps_all_work and not self._can_pause_at_heartbeats:
+            self._can_pause_at_heartbeats = True
+            self._channel.tell(CanPauseAtOnce())
+        action = self._channel.link.notice()
+        if action == Action.PAUSE and self._can_pause_at_heartbeats and not keeps_all_work:
+            return Action.CONTINUE
+        return action
 
     def offer_fork(self, step: int, save: Save) -> None:
         """Save for the trials that branch off at this step, if there are any.

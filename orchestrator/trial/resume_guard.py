@@ -105,6 +105,10 @@ class ResumeGuard:
         ability = self._own_ability()
         return ability is Ability.CHECKPOINT or (ability is Ability.OWN_FILES and not self._is_checking)
 
+    def resumes_from_checkpoints(self) -> bool:
+        """On rank 0, tell whether the code has shown by now that it would go on from a checkpoint."""
+        return self._own_ability() is Ability.CHECKPOINT
+
     def _own_ability(self) -> Ability:
         """Return how the code could go on, going by what it has done on this rank."""
         if self._saver.was_resume_folder_read:

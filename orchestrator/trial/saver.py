@@ -35,6 +35,8 @@ class CheckpointSaver:
             driver what each copy holds.
         was_resume_folder_read: Whether the trial's code has asked for the checkpoint to continue from.
         has_new_weights: Whether what the next report offers to save is new. A script's folder may be as it was.
+        saves_all_work: Whether the `save` of the present call keeps all the work so far, for a resume. A recipe turns
+            this off while it can only offer what a program has saved earlier.
         has_restored_best: Whether a closing evaluation has shown that the program has gone back to its best state.
         ranks_represented: For how many ranks this one saves. It is 1, except while rank 0 acts for the whole group.
     """
@@ -48,6 +50,7 @@ class CheckpointSaver:
         self.recipe_describes_forks = False
         self.was_resume_folder_read = False
         self.has_new_weights = True
+        self.saves_all_work = True
         self.has_restored_best = False
         self.ranks_represented = 1
         self._assignment = assignment

@@ -53,7 +53,7 @@ class Member:
     """This process as one rank of its worker group. Making one waits for all the others.
 
     Attributes:
-        nodes: The nodes of the whole group.
+        nodes: The node of each rank.
         local_rank: Its place among the workers on its own node.
         kind: The kind of device that its trials train on.
         torch_problem: Why this process's torch cannot use that kind, which only a launched program can do without.
@@ -84,7 +84,7 @@ class Member:
 
         ranks_on_node = [peer_rank for peer_rank, peer in enumerate(peers) if peer.node == self.node]
         devices_on_node = [device_id for peer_rank in ranks_on_node for device_id in peers[peer_rank].devices]
-        self.nodes = frozenset(peer.node for peer in peers)
+        self.nodes = tuple(peer.node for peer in peers)
         self.local_rank = ranks_on_node.index(rank)
         os.environ.update(asked.environment(me.devices, devices_on_node, launches and size == 1))
         self._set_torchrun_variables(peers, workers_on_node=len(ranks_on_node))

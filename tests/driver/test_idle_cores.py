@@ -14,7 +14,7 @@ from tests.support.scripted import PATIENCE, ScriptedCluster, driving
 
 def group(node="a", device="cpu", workers=1, cpus=1.0, borrows=True):
     shape = Shape(workers=workers, device=device, bundle=(("CPU", cpus),))
-    hardware = GroupReady(0, device, device, False, frozenset([node]))
+    hardware = GroupReady(0, device, device, False, (node,))
     return WorkerGroup(number=0, shape=shape, slot=0, hardware=hardware, may_borrow_cores=borrows)
 
 
@@ -33,7 +33,7 @@ def test_only_single_workers_on_cpus_borrow_and_lend(other):
 
 def test_the_driver_lends_an_idle_slot_keeps_it_and_takes_it_back(tmp_path, monkeypatch):
     def start_on_one_node(cluster, number, shape):
-        cluster.driver.events.put(GroupReady(number, "cpu", "cpu", False, frozenset(["node"])))
+        cluster.driver.events.put(GroupReady(number, "cpu", "cpu", False, ("node",)))
 
     monkeypatch.setattr(ScriptedCluster, "start_group", start_on_one_node)
     monkeypatch.setattr(dispatcher, "LINGER", 0)

@@ -32,18 +32,18 @@ def test_room():
 
 
 def test_a_wide_trial_is_not_starved_by_narrow_ones(pool):
-    pool.resize([(NARROW, 9)], 99, Capacity([NODE]), 5)
+    pool.resize([(NARROW, 9)], Capacity([NODE]), 5)
     for group, state in zip(pool.groups.values(), ["busy", "idle", "idle", "idle"], strict=True):
         group.state = state
-    pool.resize([(WIDE, 1), (NARROW, 9)], 99, Capacity([NODE]), 5)
+    pool.resize([(WIDE, 1), (NARROW, 9)], Capacity([NODE]), 5)
     assert shapes(pool) == [NARROW]
     pool.give_back(*pool.groups.values(), broken=False)
-    pool.resize([(WIDE, 1), (NARROW, 9)], 99, Capacity([NODE]), 5)
+    pool.resize([(WIDE, 1), (NARROW, 9)], Capacity([NODE]), 5)
     assert shapes(pool) == [WIDE]
 
 
 def test_groups_ask_for_nodes_that_could_start_and_stop_asking(pool):
-    pool.resize([(WIDE, 9)], 2, Capacity([{"CPU": 0}], [NODE] * 3), 5)
+    pool.resize([(WIDE, 2)], Capacity([{"CPU": 0}], [NODE] * 3), 5)
     assert shapes(pool) == [WIDE] * 2
-    pool.resize([], 2, Capacity([{"CPU": 0}], [NODE] * 3), -1)
+    pool.resize([], Capacity([{"CPU": 0}], [NODE] * 3), -1)
     assert shapes(pool) == [] and pool.cluster.close_group.call_count == 2

@@ -86,6 +86,8 @@ def _serve(rank, size, meeting, environment, pipe, notices):
 
 
 class PipedCluster:
+    board = None
+
     def __init__(self, driver, folder, cpus, watch):
         self.events, self.folder, self.cpus, self.watch = driver.events, folder, cpus, watch
         self.groups, self.started, self.lock = {}, 0, threading.Lock()
@@ -93,7 +95,7 @@ class PipedCluster:
     def poll(self):
         return Capacity([{"CPU": self.cpus}])
 
-    def start_group(self, group, shape):
+    def start_group(self, group, shape, keep_off):
         meeting, ranks = str(Path(self.folder, f".meeting-{uuid.uuid4().hex}")), []
         for rank in range(shape.workers):
             (ours, theirs), (heard, said) = PROCESSES.Pipe(), PROCESSES.Pipe(duplex=False)

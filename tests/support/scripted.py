@@ -24,6 +24,8 @@ PATIENCE = 60  # seconds, and only a failing test waits that long
 class ScriptedCluster:
     """Its groups are ready at once, unless it has a `start_error`. What the driver sends them lands in queues."""
 
+    board = None
+
     def __init__(self, nodes, start_error):
         self.nodes, self.start_error, self.signals = nodes, start_error, []
         self.assigned, self.answers, self.notices, self.forks, self.closed = (queue.Queue() for _ in range(5))
@@ -35,10 +37,10 @@ class ScriptedCluster:
     def poll(self):
         return Capacity(self.nodes, draining=dict(self.draining))
 
-    def start_group(self, group, shape):
+    def start_group(self, group, shape, keep_off):
         self.started.put(shape)
         failed = self.start_error and GroupClosed(group, "it died", self.start_error)
-        self.driver.events.put(failed or GroupReady(group, "cpu", "cpu", False, frozenset([f"node-{group}"])))
+        self.driver.events.put(failed or GroupReady(group, "cpu", "cpu", False, (f"node-{group}",)))
 
     def close_group(self, group, cause):
         self.closed.put(cause)

@@ -92,6 +92,19 @@ DRAINS = Hook(
     needs=("ray._private.state:state.get_draining_nodes",),
     tried_on_any_version=True,
 )
+SHARES = Hook(
+    benefit="sharing the cluster fairly with other sweeps and other Ray work",
+    needs=(
+        "ray.experimental.internal_kv:internal_kv_get_gcs_client",
+        "ray._raylet:InnerGcsClient.internal_kv_put",
+        "ray._raylet:InnerGcsClient.internal_kv_keys",
+        "ray._raylet:InnerGcsClient.internal_kv_multi_get",
+        "ray._raylet:InnerGcsClient.internal_kv_del",
+        "ray._raylet:InnerGcsClient.get_cluster_resource_state",
+        "ray.core.generated.autoscaler_pb2:GetClusterResourceStateReply",
+    ),
+    tried_on_any_version=True,
+)
 NO_AUTO_START = Hook(
     benefit="a clean end after Ray has died",
     needs=("ray._private.auto_init_hook:enable_auto_connect",),

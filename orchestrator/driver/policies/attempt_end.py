@@ -14,7 +14,7 @@ from orchestrator.core.scoring.objective import any_has_objectives
 from orchestrator.core.scoring.state import missing_objective_error
 from orchestrator.core.trial_record import TrialRecord
 
-REQUEUE_REASONS = ("lost", "drain", "outage", "budget")
+REQUEUE_REASONS = ("lost", "drain", "outage", "budget", "share")
 
 
 @dataclass(kw_only=True, slots=True)

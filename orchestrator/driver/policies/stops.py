@@ -9,7 +9,7 @@ GRACE = 5.0  # for a trial to reach a report or a heartbeat, once it has been as
 GRACE_TO_SAVE = 60.0  # for a trial that is known to save, so that waiting keeps its work
 GRACE_WHILE_SAVING = 1800.0  # is added while a checkpoint is being written
 GRACE_ON_DRAIN = 600.0  # applies if Ray knows of no deadline for the node
-EXTERNAL_REASONS = ("interrupt", "drain", "outage", "budget")
+EXTERNAL_REASONS = ("interrupt", "drain", "outage", "budget", "share")
 
 
 def is_external_pause(ending: StateChange | None) -> bool:
@@ -20,17 +20,17 @@ def is_external_pause(ending: StateChange | None) -> bool:
 def overrides(new: StateChange, current: StateChange | None) -> bool:
     """Tell whether a new request to stop replaces the one that the attempt has already.
 
-    The first request normally holds. A pause for a drain or an outage gives way to any other request, since the trial
-    would otherwise go on in this run. The user's cancellation replaces any pause.
+    The first request normally holds. A pause for a drain, an outage or another's share gives way to any other request,
+    since the trial would otherwise go on in this run. The user's cancellation replaces any pause.
     """
-    if current is None or current.reason in ("drain", "outage"):
+    if current is None or current.reason in ("drain", "outage", "share"):
         return True
     return new.reason == "request" and current.state == "paused"
 
 
 def drain_overrides(current: StateChange | None) -> bool:
     """Tell whether a pause for a draining node replaces the request that the attempt has already."""
-    return current is None or current.reason == "outage"
+    return current is None or current.reason in ("outage", "share")
 
 
 def grace_period(will_save: bool) -> float:

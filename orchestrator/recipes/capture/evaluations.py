@@ -144,6 +144,7 @@ class Evaluations:
             if self._context.resume.parent and self._ends.skips_an_evaluation(measurement.position):
                 raise TrialError("It left out an evaluation, so the checkpoint was of a later step.")
             self._resume_check = None
+            self._context.tell(ProfileUpdate({"resumes": True}))
         return verdict in (Verdict.NEW, Verdict.RESTARTED)
 
     def _append(self, measurement: Measurement) -> None:

@@ -148,6 +148,7 @@ class RayReports:
         copy_checkpoint = self._copy_checkpoint if self._has_checkpoint else None
         save = copy_checkpoint if _Call.CAN_RESUME in call else None
         export = None if _Call.CAN_RESUME in call else copy_checkpoint
+        self._context.saver.saves_all_work = _Call.HAS_OBJECTIVES in call and _Call.HAS_CHECKPOINT in call
         if _Call.HAS_OBJECTIVES in call:
             self.trial.report(values, save=save, export=export, last=_Call.IS_DONE in call)
         else:

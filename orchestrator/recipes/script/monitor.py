@@ -86,6 +86,8 @@ class ScriptMonitor:
         self._folder = watcher.folder
         self._timeline = watcher.timeline
         self._resumes_by_arguments = resumes_by_arguments
+        self._is_known_to_resume = resumes_by_arguments or bool(trial.context.options.program_profile.get("resumes"))
+        self._context.saver.saves_all_work = False  # between reports, its folder holds an earlier state
         self._weights = ScriptWeights(trial, watcher)
         self._step = trial.context.resume.step  # of the latest report
         self._logs_before_report = 0
@@ -191,7 +193,10 @@ class ScriptMonitor:
         if folder != _Folder.EMPTY:
             save = functools.partial(self._save, at_report=True, is_exact=order.loop_saved_in_folder)
         due = None if folder == _Folder.CHANGED else False  # None leaves it to the usual interval
+        saver = self._context.saver
+        saver.saves_all_work = self._is_known_to_resume and saver.has_new_weights
         self._trial.report(metrics, self._step, save, export=self._exporter(order), due=due, last=order.is_last)
+        saver.saves_all_work = False
         self._watcher.release_script()
 
     def _report_order(self, evaluation: Evaluation, folder: _Folder, have_all_ended: bool) -> _Order:
