@@ -34,7 +34,7 @@ STEP = 10.0
 GROUP_START = 20.0  # from being placed to being ready
 SAVE = 20.0  # from being asked to pause to having left
 LOAD = 20.0  # before a paused trial trains again
-SOON = 300.0  # a group that a sweep gives back and gets again within this time has gone back and forth
+SOON = 600.0  # room that changes hands both ways between two sweeps within this time has gone back and forth
 
 
 def shape_of(workers: int, gpus: int) -> Shape:
@@ -80,8 +80,7 @@ class Figures:
     longest_drought: float = 0.0  # for which any sweep with work had no group
     finished: set[str] = field(default_factory=set)
     given_back: int = 0
-    came_back: int = 0  # of those, within SOON and with no sweep having come or gone meanwhile
-    given_back_gpus: int = 0
+    came_back: int = 0  # those of them that went to a sweep which had made room for the giver within SOON
 
     @property
     def busy_share(self) -> float:
@@ -103,7 +102,6 @@ class Sweep:
         self.running: dict[WorkerGroup, RunningTrial] = {}
         self.nodes: dict[int, tuple[str, ...]] = {}  # of each group that has been placed
         self.ready_at: dict[int, float] = {}
-        self.given_back_at: list[float] = []
         self.last_held_at = world.now
 
     @property
@@ -121,20 +119,14 @@ class Sweep:
         nodes = self.nodes.pop(group, ())
         for node in nodes:
             world.free_gpus[node] += self.workload.gpus // len(nodes)
-        if nodes and cause.startswith("other work") and self.waiting_trials:
-            world.figures.given_back += 1
-            world.figures.given_back_gpus += self.workload.gpus
-            self.given_back_at.append(world.now)
+        taker = self.membership.allotment.give_back.get(group) if self.membership.allotment else None
+        if taker and self.waiting_trials:
+            world.note_handover(giver=self.workload.name, taker=taker)
 
     def note_placed(self, group: int, nodes: tuple[str, ...]) -> None:
-        """Begin to start a group that Ray has placed, and count it if the sweep has only just given one back."""
-        world = self.world
+        """Begin to start a group that Ray has placed."""
         self.nodes[group] = nodes
-        self.ready_at[group] = world.now + GROUP_START
-        self.given_back_at = [at for at in self.given_back_at if at > max(world.now - SOON, world.demand_changed_at)]
-        if self.given_back_at:
-            self.given_back_at.pop()
-            world.figures.came_back += 1
+        self.ready_at[group] = self.world.now + GROUP_START
 
     def step(self, others: list[Tenant]) -> None:
         """Do what the driver's loop would do in one step of time."""
@@ -192,13 +184,20 @@ class World:
         self.pending: list[tuple[Sweep, int, frozenset[str]]] = []
         self.sweeps: list[Sweep] = []
         self.figures = Figures()
-        self.demand_changed_at = 0.0
+        self._last_handovers: dict[tuple[str, str], float] = {}  # by the giver and the taker
         self._coming = sorted(workloads, key=lambda workload: workload.arrives_at)
         self._at_once = at_once
 
     def monotonic(self) -> float:
         """Return the simulated time, for the code under test."""
         return self.now
+
+    def note_handover(self, giver: str, taker: str) -> None:
+        """Count a group that a sweep has given back although it had trials for it."""
+        self.figures.given_back += 1
+        self._last_handovers[giver, taker] = self.now
+        if self.now - self._last_handovers.get((taker, giver), -SOON) < SOON:
+            self.figures.came_back += 1
 
     def run(self, seconds: float) -> Figures:
         """Simulate so much further time, or until all sweeps have finished."""
@@ -215,10 +214,7 @@ class World:
             self.sweeps.append(Sweep(workload, self))
         published = {sweep: sweep.membership.tenant for sweep in self.sweeps}
         for sweep in list(self.sweeps):
-            had_work_waiting = sweep.waiting_trials > 0
             sweep.step([tenant for other, tenant in published.items() if other is not sweep])
-            if had_work_waiting and not sweep.waiting_trials:
-                self.demand_changed_at = self.now
             if not sweep.running and not sweep.waiting_trials:
                 self._finish(sweep)
         self._place_pending_groups()
@@ -229,7 +225,6 @@ class World:
             sweep.pool.close(group, "the sweep ended")
         self.sweeps.remove(sweep)
         self.figures.finished.add(sweep.workload.name)
-        self.demand_changed_at = self.now
 
     def _place_pending_groups(self) -> None:
         for entry in list(self.pending):

@@ -1,6 +1,7 @@
 """Holds what each worker of a Train run does: it joins its group, and then runs trial after trial."""
 
 import contextlib
+import functools
 import importlib
 import os
 import sys
@@ -83,17 +84,16 @@ def serve(
 def _announcement(group: int, member: Member) -> GroupReady:
     """Return the message that says that the group is ready, and on which device."""
     kind = member.kind
+    placed = functools.partial(
+        GroupReady, group=group, device=kind.name, nodes=member.nodes, device_ids=member.device_ids
+    )
     if not member.torch_problem:
-        return GroupReady(
-            group=group, device=kind.name, description=kind.description(), has_bf16=kind.has_bf16(), nodes=member.nodes
-        )
+        return placed(description=kind.description(), has_bf16=kind.has_bf16())
     warning = (
         f"The script is given a {kind.name} that the workers' own torch cannot use. That matters only if the script "
         f"uses the same torch. {member.torch_problem}"
     )
-    return GroupReady(
-        group=group, device=kind.name, description=kind.name, has_bf16=False, nodes=member.nodes, warning=warning
-    )
+    return placed(description=kind.name, has_bf16=False, warning=warning)
 
 
 def remove_own_folder_from_path() -> None:

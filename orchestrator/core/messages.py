@@ -227,6 +227,7 @@ class GroupReady:
     description: str  # the kind with the model's name
     has_bf16: bool
     nodes: tuple[str, ...] = ()  # the id of each worker's node
+    device_ids: tuple[str, ...] = ()  # that of each worker's first device on its node, or "" if it has none
     warning: str | None = None  # for the console, once in a run
 
 

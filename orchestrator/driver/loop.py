@@ -153,7 +153,7 @@ class Driver:
     def _join(self, board: Board) -> ShareKeeper:
         """Take a place among the cluster's sweeps, unless the chain has one, and begin to exchange news with them."""
         if not self.handover.membership:
-            job = self.journal.history.runs[-1].start.job or board.ray_job
+            job = self.journal.history.runs[-1].job or board.ray_job
             tenant = Tenant(key=board.key, sweep=self.spec.settings.name, job=job, is_new=True)
             self.handover.membership = Membership(self._pool, tenant)
         membership = self.handover.membership

@@ -61,7 +61,8 @@ class Cluster(Protocol):
 class Allowance:
     """How far a pool may grow on a cluster that it shares."""
 
-    starting: int  # how many groups may be starting at once
+    to_start: int  # no group starts while so many are starting
+    to_keep_starting: int  # those that are starting beyond so many are closed
     nodes: frozenset[str] = frozenset()  # those on which they have room
     keep_off: frozenset[str] = frozenset()  # those that are kept for others
 
@@ -220,7 +221,7 @@ class Pool:
         room = capacity.room(shape, (group.shape for group in self.groups.values()))
         if self.allowance is None:
             return room
-        return min(room, self.allowance.starting - len(self.having("starting")))
+        return min(room, self.allowance.to_start - len(self.having("starting")))
 
     def _withdraw_starting_groups(self) -> None:
         """Close the newest starting groups beyond the allowance, and those that wait while they keep off their room."""
@@ -228,7 +229,7 @@ class Pool:
             for group in self.having("starting"):
                 self._close_if_misplaced(group, nodes_with_room=group.keep_off)
             return
-        for group in self.having("starting")[self.allowance.starting :]:
+        for group in self.having("starting")[self.allowance.to_keep_starting :]:
             self.close(group, "other work needed its resources")
         for group in self.having("starting"):
             self._close_if_misplaced(group, self.allowance.nodes)

@@ -54,6 +54,7 @@ class Member:
 
     Attributes:
         nodes: The node of each rank.
+        device_ids: The first device of each rank on its node, or "" for a rank without one.
         local_rank: Its place among the workers on its own node.
         kind: The kind of device that its trials train on.
         torch_problem: Why this process's torch cannot use that kind, which only a launched program can do without.
@@ -85,6 +86,7 @@ class Member:
         ranks_on_node = [peer_rank for peer_rank, peer in enumerate(peers) if peer.node == self.node]
         devices_on_node = [device_id for peer_rank in ranks_on_node for device_id in peers[peer_rank].devices]
         self.nodes = tuple(peer.node for peer in peers)
+        self.device_ids = tuple(peer.devices[0] if peer.devices else "" for peer in peers)
         self.local_rank = ranks_on_node.index(rank)
         os.environ.update(asked.environment(me.devices, devices_on_node, launches and size == 1))
         self._set_torchrun_variables(peers, workers_on_node=len(ranks_on_node))

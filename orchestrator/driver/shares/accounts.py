@@ -56,17 +56,24 @@ class Account:
     granted: list[Gang] = field(default_factory=list)
     has_lost_a_group: bool = False
 
-    def fullness_with(self, added_size: float) -> float:
-        """Return the fullness of a further group of this size."""
-        return self._fullness(self.size, added_size)
+    def fullness_of_next(self, group_size: float) -> float:
+        """Return the fullness of the next wanted group. One that has been promised counts as if it were held."""
+        fullness = self._fullness(self.size, group_size)
+        if len(self.granted) < self.tenant.promised:
+            return fullness - self._holder_advantage(self.size, group_size)
+        return fullness
 
     def fullness_of_last(self, group_size: float) -> float:
-        """Return the fullness of a group of this size that the tenant holds, as others must beat it to get its room.
+        """Return the fullness of a group of this size that the tenant holds."""
+        size_before = self.size - group_size
+        return self._fullness(size_before, group_size) - self._holder_advantage(size_before, group_size)
 
-        A group that is larger than the whole share has a larger advantage, since its turns would otherwise be short.
-        """
-        advantage = HOLDER_ADVANTAGE * max(min(group_size / self.entitlement, 1 / HOLDER_ADVANTAGE), 1)
-        return self._fullness(self.size - group_size, group_size) - advantage
+    def _holder_advantage(self, size_before: float, group_size: float) -> float:
+        """Return by how much others must beat a held group's fullness. A large group costs more to replace."""
+        part_of_share = group_size / self.entitlement
+        if size_before < NOTHING:
+            return min(HOLDER_ADVANTAGE * max(part_of_share, 1), 1)
+        return max(HOLDER_ADVANTAGE, part_of_share / 2)
 
     def _fullness(self, size_before: float, group_size: float) -> float:
         """Return a group's fullness. A first group has none but for the lag, however large it is."""

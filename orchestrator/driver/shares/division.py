@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 
 from orchestrator.driver.capacity import Bundle
 from orchestrator.driver.pool import MAX_STARTING
-from orchestrator.driver.shares.accounts import HOLDER_ADVANTAGE, Account, Scale, open_accounts
+from orchestrator.driver.shares.accounts import Account, Scale, open_accounts
 from orchestrator.driver.shares.node_plan import NodePlan, Placement
-from orchestrator.driver.shares.tenants import Gang, Occupancy, Tenant, sum_of
+from orchestrator.driver.shares.tenants import Gang, Occupancy, Release, Tenant, sum_of
 
 MAX_GROUPS_AHEAD = 2 * MAX_STARTING  # nobody gives groups back for more than a sweep can start soon
 NEVER_DISPLACES = float("inf")  # as a fullness
@@ -29,6 +29,7 @@ class Allotment:
         held: The fraction that it holds and uses now.
         give_back: The numbers of the groups that it must close, each with the key of the tenant that needs its room.
         new_groups: For how many of its wants there is room, now or once others have given groups back.
+        awaiting_trials: How many of those have no room until some trials end.
         in_free_room: Those of them that need nothing to be given back.
         nodes: The nodes on which its new groups have room.
         keep_off: The nodes that its new groups must leave alone, since they are kept for others' larger bundles.
@@ -38,6 +39,7 @@ class Allotment:
     held: float
     give_back: dict[int, str] = field(default_factory=dict)
     new_groups: int = 0
+    awaiting_trials: int = 0
     in_free_room: list[Gang] = field(default_factory=list)
     nodes: set[str] = field(default_factory=set)
     keep_off: set[str] = field(default_factory=set)
@@ -58,7 +60,6 @@ class _Division:
         self._wanted = {key: account.tenant.wanted_gangs() for key, account in self._accounts.items()}
         self._queue: list[tuple[float, str, Gang]] = []
         self._planned_nodes: dict[Bundle, set[str]] = defaultdict(set)
-        self._cleared_nodes: set[str] = set()  # those on which a group is to be given back
         self._allotments = {
             key: Allotment(share=account.share, held=account.size) for key, account in self._accounts.items()
         }
@@ -79,23 +80,21 @@ class _Division:
         return self._allotments
 
     def _queue_next_group(self, account: Account) -> None:
-        """Queue a tenant's next wanted group. One that is starting already has a holder's claim to free room."""
-        tenant = account.tenant
-        gang = next(self._wanted[tenant.key], None)
-        if gang is None:
-            return
-        fullness = account.fullness_with(self._scale.size_of_gang(gang))
-        if len(account.granted) < tenant.starting:
-            fullness -= HOLDER_ADVANTAGE
-        heapq.heappush(self._queue, (fullness, tenant.key, gang))
+        key = account.tenant.key
+        gang = next(self._wanted[key], None)
+        if gang is not None:
+            heapq.heappush(self._queue, (account.fullness_of_next(self._scale.size_of_gang(gang)), key, gang))
 
     def _find_room(self, account: Account, gang: Gang) -> Placement | None:
         may_displace = not account.has_lost_a_group and len(account.granted) < MAX_GROUPS_AHEAD
-        fullness = account.fullness_with(self._scale.size_of_gang(gang)) if may_displace else NEVER_DISPLACES
+        fullness = account.fullness_of_next(self._scale.size_of_gang(gang)) if may_displace else NEVER_DISPLACES
         return self._plan.place(gang, account, fullness)
 
     def _grant(self, account: Account, gang: Gang, placement: Placement) -> None:
-        """Give a tenant the room that has been found, and tell the tenants that it displaces."""
+        """Give a tenant the room that has been found, and tell the tenants that it displaces.
+
+        Trials that can pause go on for as long as the room must wait for others that cannot.
+        """
         key = account.tenant.key
         account.size += self._scale.size_of_gang(gang)
         account.granted.append(gang)
@@ -107,9 +106,13 @@ class _Division:
         for holding, group in placement.displaced:
             if holding.size:
                 holding.account.has_lost_a_group = True
-            self._cleared_nodes.update(group.nodes)
-            self._allotments[holding.account.tenant.key].give_back[group.number] = key
-        if self._cleared_nodes.isdisjoint(placement.nodes):
+            owner = holding.account.tenant
+            can_leave_last = group.release is not Release.AT_TRIAL_END and owner.has_trials_that_pause
+            if not (placement.awaits_trials and can_leave_last):
+                self._allotments[owner.key].give_back[group.number] = key
+        if placement.awaits_trials:
+            allotment.awaiting_trials += 1
+        elif not placement.displaced:
             allotment.in_free_room.append(gang)
 
     def _nodes_kept_for_others(self, account: Account) -> set[str]:

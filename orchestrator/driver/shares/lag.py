@@ -5,7 +5,7 @@ A lag of 1 is what a sweep gathers by holding nothing for LAG_UNIT. It is negati
 
 import math
 
-LAG_UNIT = 2 * 3600.0  # seconds
+LAG_UNIT = 3600.0  # seconds
 MEMORY = 4 * LAG_UNIT  # seconds after which most of a lag is forgotten
 NEAR_ENOUGH = 0.1  # a sweep that is within this fraction of its share gathers no lag
 

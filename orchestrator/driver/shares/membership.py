@@ -130,37 +130,58 @@ class Membership:
             self.tenant,
             groups=tuple(groups),
             wants=tuple(wants),
-            starting=len(self._pool.having("starting")),
+            promised=self._still_promised(groups),
             is_new=self.tenant.is_new and not self._pool.has_been_used,
         )
 
     def _allowance(self, capacity: Capacity, demand: Demand) -> Allowance | None:
-        """Return what the pool may start, or None if it has the cluster to itself."""
+        """Return what the pool may start, or None if it has the cluster to itself.
+
+        A group whose room must wait for the end of some trials does not start yet, since Ray would give it any room
+        that is made for others meanwhile. It does if it is the sweep's first, or may make an autoscaler add a node.
+        """
         allotment = self.allotment
         if allotment is None:
             return None
-        queued = self._groups_to_queue(capacity, demand[0][0]) if demand else 0
+        on_new_nodes = dataclasses.replace(capacity, nodes=()).room(demand[0][0]) if demand else 0
+        queued = self._groups_to_queue(on_new_nodes)
+        started_early = max(on_new_nodes, 1) if self.tenant.is_new else on_new_nodes
+        put_off = max(allotment.awaiting_trials - started_early, 0)
         return Allowance(
-            starting=allotment.new_groups + queued,
+            to_start=allotment.new_groups + queued - put_off,
+            to_keep_starting=allotment.new_groups + queued,
             nodes=frozenset(allotment.nodes),
             keep_off=frozenset(allotment.keep_off),
         )
 
-    def _groups_to_queue(self, capacity: Capacity, shape: Shape) -> int:
+    def _groups_to_queue(self, on_new_nodes: int) -> int:
         """Return how many groups may wait in Ray's queue although the division has no room for them.
 
-        They make an autoscaler add nodes, or get what other work frees while that is over its share. None may wait
-        while room is being made for another tenant, since Ray could give it that room.
+        They make an autoscaler add the nodes for `on_new_nodes` groups, or get what other work frees while that is
+        over its share. None may wait while room is being made for another tenant, since Ray could give it that room.
         """
         others = [allotment for key, allotment in self.allotments.items() if key != self.tenant.key]
         if any(allotment.new_groups for allotment in others):
             return 0
-        on_new_nodes = dataclasses.replace(capacity, nodes=()).room(shape)
         other_work = self.allotments[OTHER_WORK]
         is_other_work_over_its_share = other_work.held > other_work.share
         return max(on_new_nodes, 1) if is_other_work_over_its_share else on_new_nodes
 
+    def _still_promised(self, groups: Sequence[HeldGroup]) -> int:
+        """Return how many groups the last division has allowed, less those of these that have become ready since."""
+        if self.allotment is None:
+            return len(self._pool.having("starting"))
+        newly_ready = {group.number for group in groups} - {group.number for group in self.tenant.groups}
+        return max(self.allotment.new_groups - len(newly_ready), 0)
+
 
 def _held(group: WorkerGroup, release: Release) -> HeldGroup:
     assert group.hardware
-    return HeldGroup(number=group.number, bundle=group.shape.bundle, nodes=group.hardware.nodes, release=release)
+    shares_gpus = dict(group.shape.bundle).get("GPU", 1) < 1
+    return HeldGroup(
+        number=group.number,
+        bundle=group.shape.bundle,
+        nodes=group.hardware.nodes,
+        release=release,
+        shared_gpus=group.hardware.device_ids if shares_gpus else (),
+    )

@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from orchestrator.driver.capacity import ROUNDING_SLACK, Bundle, Node, bundles_that_fit
-from orchestrator.driver.shares.accounts import Account, Scale
+from orchestrator.driver.capacity import ROUNDING_SLACK, Bundle, Node
+from orchestrator.driver.shares.accounts import NOTHING, Account, Scale
+from orchestrator.driver.shares.free_room import FreeRoom
 from orchestrator.driver.shares.tenants import Gang, HeldGroup, Occupancy, Release
 
 
@@ -38,17 +39,20 @@ class Resident(NamedTuple):
     holding: Holding
     group: HeldGroup
 
-    def reluctance(self) -> tuple[float, Release, int]:
-        """Return a sort key that puts first the groups that are best given back."""
-        return -self.holding.fullness(), self.group.release, -self.group.number
-
 
 class Request(NamedTuple):
-    """One bundle of a tenant's wanted group, with that group's fullness."""
+    """One bundle of a tenant's wanted group.
+
+    Attributes:
+        fullness: That of the wanted group.
+        is_in_a_hurry: It takes the room that is free soonest, and not that of the tenant which is furthest over its
+            share. A sweep's first group does, and so does one whose room is pieced together and stands idle meanwhile.
+    """
 
     bundle: Bundle
     account: Account
     fullness: float
+    is_in_a_hurry: bool = False
 
     def outranks(self, holding: Holding) -> bool:
         """Tell whether it may displace one of these groups. Of its own tenant's, it may displace only spare ones."""
@@ -56,12 +60,18 @@ class Request(NamedTuple):
             return False
         return holding.fullness() > self.fullness
 
+    def reluctance(self, resident: Resident) -> tuple[int, float, Release, int]:
+        """Return a sort key that puts first the groups that it had best displace."""
+        release = resident.group.release
+        return release if self.is_in_a_hurry else 0, -resident.holding.fullness(), release, -resident.group.number
+
 
 class Placement(NamedTuple):
     """The room that has been found for a gang."""
 
     nodes: list[str]  # of each bundle
     displaced: list[Resident]
+    awaits_trials: bool  # it is not free until some trials end that cannot pause
 
 
 class NodePlan:
@@ -69,10 +79,8 @@ class NodePlan:
 
     def __init__(self, occupancy: Occupancy, accounts: Iterable[Account], scale: Scale) -> None:
         self._scale = scale
-        self._free = {node_id: dict(resources) for node_id, resources in occupancy.nodes.items()}
+        self._room = FreeRoom(occupancy, scale)
         self._holdings: list[Holding] = []
-        for node_id, held in occupancy.held_by_other_work.items():
-            self._add(node_id, tuple(held.items()), times=-1)
         for account in accounts:
             self._settle(account)
 
@@ -84,8 +92,7 @@ class NodePlan:
             if size not in holdings:
                 holdings[size] = Holding(account=account, size=size)
             holdings[size].groups[group.number] = group
-            for node_id in group.nodes:
-                self._add(node_id, group.bundle, times=-1)
+            self._room.add_group(group, times=1)
         self._holdings += holdings.values()
 
     def place(self, gang: Gang, account: Account, fullness: float) -> Placement | None:
@@ -93,56 +100,60 @@ class NodePlan:
 
         If there is no such room, return None and leave the plan as it was.
         """
-        placement = Placement(nodes=[], displaced=[])
+        nodes: list[str] = []
+        displaced: list[Resident] = []
         with contextlib.ExitStack() as undo:
             for bundle in gang:
-                node_id = self._node_with_room(bundle)
+                node_id = self._room.node_with_room(bundle)
                 if node_id is None:
-                    request = Request(bundle=bundle, account=account, fullness=fullness)
+                    request = self._request(gang, bundle, account, fullness)
                     residents = self._outranked_by_node(request)
                     node_id = self._node_to_clear(request, residents)
                     if node_id is None:
                         return None
-                    placement.displaced.extend(self._clear(node_id, request, residents[node_id], undo))
-                placement.nodes.append(node_id)
-                self._add(node_id, bundle, times=-1)
-                undo.callback(self._add, node_id, bundle, times=1)
+                    displaced += self._clear(node_id, request, residents[node_id], undo)
+                nodes.append(node_id)
+                self._room.add_bundle(node_id, bundle, times=1)
+                undo.callback(self._room.add_bundle, node_id, bundle, times=-1)
             undo.pop_all()
-        return placement
+        for _, group in displaced:
+            if group.release is Release.AT_TRIAL_END:
+                self._room.await_group(group)
+        awaits_trials = any(map(self._room.is_awaited, nodes, gang))
+        return Placement(nodes=nodes, displaced=displaced, awaits_trials=awaits_trials)
 
-    def _node_with_room(self, bundle: Bundle) -> str | None:
-        """Return the fullest node that has room for a bundle, which leaves whole nodes for larger ones."""
-        name, amount = max(bundle, key=lambda entry: self._scale.size_of(dict([entry])))
-        candidates = sorted(
-            (free[name], node_id)
-            for node_id, free in self._free.items()
-            if free.get(name, 0) + ROUNDING_SLACK >= amount
-        )
-        return next((node_id for _, node_id in candidates if self._has_room(node_id, bundle)), None)
+    def _request(self, gang: Gang, bundle: Bundle, account: Account, fullness: float) -> Request:
+        request = Request(bundle=bundle, account=account, fullness=fullness)
+        size = self._scale.size_of_gang(gang)
+        is_pieced_together = any(0 < holding.size < size and request.outranks(holding) for holding in self._holdings)
+        return request._replace(is_in_a_hurry=is_pieced_together or account.size < NOTHING)
 
     def _outranked_by_node(self, request: Request) -> dict[str, list[Resident]]:
         """Return the groups that a request may displace, by each node that they are on."""
         residents = defaultdict(list)
         for holding in filter(request.outranks, self._holdings):
             for group in holding.groups.values():
-                for node_id in self._free.keys() & group.nodes:
+                for node_id in filter(self._room.has_node, set(group.nodes)):
                     residents[node_id].append(Resident(holding=holding, group=group))
         return residents
 
     def _node_to_clear(self, request: Request, residents: dict[str, list[Resident]]) -> str | None:
         """Return the best node on which displacing some of these groups makes room, or None if there is none.
 
-        The node that lacks the least comes first, so that one which has been partly cleared is chosen again.
+        In a hurry, the nodes that are free soonest come first. Among those it is the one that lacks the least, so that
+        a node which has been partly cleared is chosen again.
         """
         ranked = []
         for node_id, here in residents.items():
-            lack = self._lack(node_id, request.bundle)
-            if _holds_enough(here, node_id, lack):
-                ranked.append((self._scale.size_of(lack), min(map(Resident.reluctance, here)), node_id))
+            lack = self._room.lack(node_id, request.bundle)
+            release = _release_that_frees(lack, here, node_id)
+            if release is not None:
+                wait = release if request.is_in_a_hurry else 0
+                ranked.append((wait, self._scale.size_of(lack), min(map(request.reluctance, here)), node_id))
         for *_, node_id in sorted(ranked):
             with contextlib.ExitStack() as undo:
                 self._clear(node_id, request, residents[node_id], undo)
-                if self._has_room(node_id, request.bundle):
+                if not self._room.lack(node_id, request.bundle):
                     return node_id
         return None
 
@@ -151,7 +162,7 @@ class NodePlan:
     ) -> list[Resident]:
         """Displace groups from a node until a bundle fits or no more may go, and return them. `undo` puts them back."""
         displaced: list[Resident] = []
-        while lack := self._lack(node_id, request.bundle):
+        while lack := self._room.lack(node_id, request.bundle):
             candidates = [
                 resident
                 for resident in residents
@@ -161,7 +172,8 @@ class NodePlan:
             ]
             if not candidates:
                 break
-            displaced.append(min(candidates, key=Resident.reluctance))
+            candidates.sort(key=request.reluctance)
+            displaced.append(min(candidates, key=lambda resident: self._room.use_of_gpu_under(resident.group, node_id)))
             self._displace(displaced[-1], undo)
         return displaced
 
@@ -172,33 +184,18 @@ class NodePlan:
         undo.callback(holding.groups.update, {group.number: group})
         undo.callback(setattr, holding.account, "size", holding.account.size)
         holding.account.size -= holding.size
-        for node_id in group.nodes:
-            self._add(node_id, group.bundle, times=1)
-            undo.callback(self._add, node_id, group.bundle, times=-1)
-
-    def _has_room(self, node_id: str, bundle: Bundle) -> bool:
-        return bundles_that_fit(self._free[node_id], bundle) > 0
-
-    def _lack(self, node_id: str, bundle: Bundle) -> Node:
-        """Return how much more of each resource a node needs for a bundle, without those of which it has enough."""
-        free = self._free[node_id]
-        shortfalls = {name: amount - free.get(name, 0) for name, amount in bundle}
-        return {name: shortfall for name, shortfall in shortfalls.items() if shortfall > ROUNDING_SLACK}
-
-    def _add(self, node_id: str, bundle: Bundle, times: int) -> None:
-        """Add a multiple of a bundle to what is free on a node, unless that node has gone."""
-        free = self._free.get(node_id)
-        if free is None:
-            return
-        for name, amount in bundle:
-            free[name] = free.get(name, 0) + times * amount
+        self._room.add_group(group, times=-1)
+        undo.callback(self._room.add_group, group, times=1)
 
 
-def _holds_enough(residents: list[Resident], node_id: str, lack: Node) -> bool:
-    """Tell whether these groups together hold at least what a node lacks."""
-    held: Node = defaultdict(float)
-    for _, group in residents:
+def _release_that_frees(lack: Node, residents: list[Resident], node_id: str) -> Release | None:
+    """Return how soon some of these groups could free what a node lacks, or None if all of them hold too little."""
+    missing = dict(lack)
+    for _, group in sorted(residents, key=lambda resident: resident.group.release):
         workers_here = group.nodes.count(node_id)
         for name, amount in group.bundle:
-            held[name] += workers_here * amount
-    return all(held[name] + ROUNDING_SLACK >= amount for name, amount in lack.items())
+            if name in missing:
+                missing[name] -= workers_here * amount
+        if max(missing.values(), default=0) <= ROUNDING_SLACK:
+            return group.release
+    return None

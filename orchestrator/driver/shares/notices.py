@@ -65,7 +65,7 @@ def _awaited_gang(membership: Membership) -> Gang | None:
     waits_for_its_due = allotment.new_groups > len(allotment.in_free_room)
     has_no_room_at_all = not tenant.groups and not allotment.new_groups
     is_anything_held = membership.occupancy.held_by_other_work or any(
-        sweep.groups or sweep.starting for sweep in membership.occupancy.sweeps
+        sweep.groups or sweep.promised for sweep in membership.occupancy.sweeps
     )
     return tenant.wants[0].gang if is_anything_held and (waits_for_its_due or has_no_room_at_all) else None
 

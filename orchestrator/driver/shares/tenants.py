@@ -28,6 +28,7 @@ class HeldGroup:
     bundle: Bundle
     nodes: tuple[str, ...]  # the id of each worker's node
     release: Release
+    shared_gpus: tuple[str, ...] = ()  # the id of each worker's GPU on its node, if it has only a fraction of that
 
     @property
     def gang(self) -> Gang:
@@ -52,7 +53,7 @@ class Tenant:
         sweep: The sweep's name.
         job: The id by which users know its Ray job.
         wants: The further groups that it could use now, in the order in which it needs them.
-        starting: How many of those it has asked Ray for already.
+        promised: How many of those its last division has allowed.
         is_new: It has not started any trial yet, so its first group goes before all else.
         lag: How far it has fallen behind its share. See `lag.py`.
     """
@@ -63,9 +64,14 @@ class Tenant:
     priority: float = 1.0
     groups: tuple[HeldGroup, ...] = ()
     wants: tuple[Want, ...] = ()
-    starting: int = 0
+    promised: int = 0
     is_new: bool = False
     lag: float = 0.0
+
+    @property
+    def has_trials_that_pause(self) -> bool:
+        """Whether some of its running trials can pause, as its next ones then probably can."""
+        return any(group.release is Release.AT_NEXT_SAVE for group in self.groups)
 
     def groups_in_use(self) -> list[HeldGroup]:
         """Return the groups that a trial needs."""
