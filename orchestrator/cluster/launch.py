@@ -25,6 +25,7 @@ from orchestrator.driver import run as driver_run
 from orchestrator.driver.loop import Driver
 from orchestrator.driver.pool import Cluster
 from orchestrator.driver.progress import Progress
+from orchestrator.driver.shares.tenants import Board
 from orchestrator.driver.stale_trials import OnStale
 from orchestrator.spec.sweep import Spec
 
@@ -163,6 +164,7 @@ class _Session:
         self._preload = preload
         self._cleanup = contextlib.ExitStack()
         self._cluster: RayCluster | None = None
+        self._board: Board | None = None
 
     def close(self) -> None:
         """End the worker groups, the connection and an embedded cluster. A second call does nothing."""
@@ -190,6 +192,7 @@ class _Session:
             journal = driver.journal
             nodes.check_store_is_shared(journal.store)
             cluster.serve(driver.spec)
+            driver.board = self._board
             driver.data.run_task = stack.enter_context(contextlib.closing(RayDataTasks(cluster))).run
 
             # Tune gets no relay unless the spec has callbacks, since it imports MLflow as soon as it has any callback.
@@ -258,7 +261,7 @@ class _Session:
         from orchestrator.cluster.share_board import ShareBoard
 
         board = ShareBoard(key=cluster.name)
-        cluster.board = board
+        self._board = board
 
         def leave_board() -> None:
             if not cluster.health.lost:

@@ -24,7 +24,6 @@ from orchestrator.core.assignment import Assignment
 from orchestrator.core.errors import ClusterLost
 from orchestrator.core.messages import Action, Answer, CoreLoan, GroupClosed, Notice, Stacks
 from orchestrator.driver.capacity import Capacity, Shape
-from orchestrator.driver.shares.tenants import Board
 from orchestrator.driver.stalls import STACKS_PATIENCE
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
@@ -59,7 +58,6 @@ class RayCluster:
             enable_task_events=False,
         )
         self.mailbox = mailbox_class.remote()
-        self.board: Board | None = None
         self.health = HealthMonitor(embedded, self._events.put)
         self._closing = False
         self._group_threads: list[threading.Thread] = []

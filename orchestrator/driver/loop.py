@@ -48,6 +48,7 @@ class Driver:
     Attributes:
         events: The queue, to which the cluster and the background threads post.
         data: Prepares data before accelerators are taken, once it has been given a way to run tasks.
+        board: Where it meets the other sweeps. It is set before `run`, unless nobody else can reach the cluster.
         interrupts: Gives how many signals have arrived. The first pauses the sweep, and the second ends it at once.
         was_halted: After `run`, whether the sweep was halted, as opposed to running out of trials.
     """
@@ -75,6 +76,7 @@ class Driver:
         self.interrupts = interrupts
         self.handover = handover or Handover()
         self.events = self.handover.events
+        self.board: Board | None = None
         self.was_halted = False
         self._first = first
         self._began = began
@@ -139,7 +141,7 @@ class Driver:
             data=self.data,
             code=self._code,
             background=self._background,
-            shares=self._join(cluster.board) if cluster.board else None,
+            shares=self._join(self.board) if self.board else None,
         )
         self.planner.free_slots = self._dispatcher.free_slots
         self._dispatcher.check_fit(self.spec)

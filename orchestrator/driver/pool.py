@@ -14,7 +14,6 @@ from typing import Literal, Protocol
 from orchestrator.core.assignment import Assignment
 from orchestrator.core.messages import Action, Answer, CoreLoan, GroupClosed, GroupReady
 from orchestrator.driver.capacity import Capacity, Shape
-from orchestrator.driver.shares.tenants import Board
 
 log = logging.getLogger(__name__)
 MAX_STARTING = 16  # groups at once. Each brings actors to the head, also while it waits for a node
@@ -26,8 +25,6 @@ GroupState = Literal["starting", "idle", "busy", "closed"]
 
 class Cluster(Protocol):
     """The driver's way to its workers. Only `poll` may block. What groups do arrives on the driver's queue."""
-
-    board: Board | None  # is None on a cluster that nobody else can reach
 
     def poll(self) -> Capacity:
         """Return the nodes that the cluster has, and those that it could start."""

@@ -86,8 +86,6 @@ def _serve(rank, size, meeting, environment, pipe, notices):
 
 
 class PipedCluster:
-    board = None
-
     def __init__(self, driver, folder, cpus, watch):
         self.events, self.folder, self.cpus, self.watch = driver.events, folder, cpus, watch
         self.groups, self.started, self.lock = {}, 0, threading.Lock()

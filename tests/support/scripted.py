@@ -24,8 +24,6 @@ PATIENCE = 60  # seconds, and only a failing test waits that long
 class ScriptedCluster:
     """Its groups are ready at once, unless it has a `start_error`. What the driver sends them lands in queues."""
 
-    board = None
-
     def __init__(self, nodes, start_error):
         self.nodes, self.start_error, self.signals = nodes, start_error, []
         self.assigned, self.answers, self.notices, self.forks, self.closed = (queue.Queue() for _ in range(5))
@@ -95,7 +93,7 @@ class ScriptedCluster:
 
 
 @contextlib.contextmanager
-def driving(folder, nodes=({"CPU": 2},), start_error=None, prepares_data=False, **keys):
+def driving(folder, nodes=({"CPU": 2},), start_error=None, prepares_data=False, board=None, **keys):
     base = {"name": "s", "recipe": "function", "function": f"{FUNCTION}:main", "objective": {"minimize": "loss"}}
     keys = {key: x for key, x in {**base, "store": str(folder), "tracking": False, **keys}.items() if x is not None}
     cluster, (stage,) = ScriptedCluster(nodes, start_error), Chain(keys).stages
@@ -103,6 +101,7 @@ def driving(folder, nodes=({"CPU": 2},), start_error=None, prepares_data=False, 
     with contextlib.closing(Journal(SweepStore(keys["store"], "s"))) as journal:
         updates, begun = Updates(stage, journal, lambda _: named_sampler), resume(stage.spec, journal, named_sampler)
         cluster.driver = Driver(*begun, cluster.signals.__len__, time.monotonic(), updates=updates)
+        cluster.driver.board = board
         if prepares_data:
             cluster.driver.data.run_task = cluster.run_data_task
         with concurrent.futures.ThreadPoolExecutor(1) as thread:

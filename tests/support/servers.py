@@ -22,11 +22,11 @@ def free_port():
     return next(port for port in PORTS if succeeds(lambda port=port: socket.create_server(("127.0.0.1", port)).close()))
 
 
-def wait_for(condition, what, seconds=120):
+def wait_for(condition, what, seconds=120, every=0.1):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.1)
+        time.sleep(every)
     return result
 
 
