@@ -97,7 +97,9 @@ def measure(head: JobHead, folder: Path, cpus: int, seconds: float) -> None:
     alone.wait_for_end()
 
     low = Job(head, folder, "low", trials=5000, priority=1)
-    wait_for(lambda: len(low.stays()) >= 3 * cpus and len(low.workers()) >= cpus, "the whole cluster", PATIENCE, every=1)
+    wait_for(
+        lambda: len(low.stays()) >= 3 * cpus and len(low.workers()) >= cpus, "the whole cluster", PATIENCE, every=1
+    )
     print(f"Alone, a sweep ran {len(low.stays())} trials on {len(low.workers())} workers.", flush=True)
 
     short = Job(head, folder, "short", trials=2)

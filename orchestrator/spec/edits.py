@@ -43,7 +43,17 @@ from orchestrator.spec.document import Document
 from orchestrator.spec.nodes import Node, Origin
 from orchestrator.spec.space import axis_keys
 
-EDITABLE_KEYS = ("search", "limits", "seeds", "objective.target", "baseline", "evaluate", "data.test", "description")
+EDITABLE_KEYS = (
+    "search",
+    "limits",
+    "seeds",
+    "objective.target",
+    "baseline",
+    "evaluate",
+    "data.test",
+    "description",
+    "resources.priority",
+)
 LOCAL_KEYS = ("name", "store", "tracking", "notify")  # never sent, since the asking machine may spell them otherwise
 SENT_FIELDS = ("settings", "space", "where", "warnings", "ever_varied", "pinned", "layer_of", "layers")  # of Document
 SENT_CLASSES: dict[str, type] = {
@@ -213,7 +223,7 @@ def _forbidden_changes(running: Document, edited: Document, need_digests: dict[s
             origin = edited.settings[key].origin if key in edited.settings else edited.origin
             yield origin.problem(
                 f"{key} is {old} in the running sweep, and {new} here. An update takes only the space, search, seeds, "
-                "limits, target, baseline and evaluations. "
+                "limits, target, baseline, evaluations and priority. "
                 "Repeat the run's own overrides, or stop the sweep and run it again."
             )
     running_digests = _digests_of_needs(running)

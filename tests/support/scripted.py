@@ -29,7 +29,7 @@ class ScriptedCluster:
         self.assigned, self.answers, self.notices, self.forks, self.closed = (queue.Queue() for _ in range(5))
         self.started, self.data_tasks, self.data_outcomes = (queue.Queue() for _ in range(3))
         self.loans = queue.Queue()
-        self.draining = {}  # each group has a node of its own
+        self.draining = {}  # each group has a node of its own, unless the cluster is shared
         self.groups = {}  # by the attempt's uid
 
     def poll(self):
@@ -37,8 +37,9 @@ class ScriptedCluster:
 
     def start_group(self, group, shape, keep_off):
         self.started.put(shape)
+        node = "node" if self.driver.board else f"node-{group}"
         failed = self.start_error and GroupClosed(group, "it died", self.start_error)
-        self.driver.events.put(failed or GroupReady(group, "cpu", "cpu", False, (f"node-{group}",)))
+        self.driver.events.put(failed or GroupReady(group, "cpu", "cpu", False, (node,)))
 
     def close_group(self, group, cause):
         self.closed.put(cause)

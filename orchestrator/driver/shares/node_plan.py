@@ -18,9 +18,10 @@ from orchestrator.driver.shares.tenants import Gang, HeldGroup, Occupancy, Relea
 
 @dataclass(kw_only=True, eq=False)
 class Holding:
-    """All of one tenant's groups of one size. They are alike in the division, apart from where they are."""
+    """All of one tenant's groups of one shape. They are alike in the division, apart from where they are."""
 
     account: Account
+    bundle: Node
     size: float  # of each. It is 0 for spare groups, which do not count in the account
     groups: dict[int, HeldGroup] = field(default_factory=dict)  # those that have not been displaced, by number
 
@@ -31,6 +32,13 @@ class Holding:
         if self.account.granted:  # a tenant that is due more groups gives none back
             return -math.inf
         return self.account.fullness_of_last(self.size)
+
+    def candidates_for(self, bundle: Bundle) -> list[HeldGroup]:
+        """Return the groups that might make room for a bundle. If any one would, that is only the first to be free."""
+        groups = list(self.groups.values())
+        if groups and all(self.bundle.get(name, 0) >= amount for name, amount in bundle):
+            return [min(groups, key=lambda group: (group.release, -group.number))]
+        return groups
 
 
 class Resident(NamedTuple):
@@ -86,12 +94,12 @@ class NodePlan:
 
     def _settle(self, account: Account) -> None:
         """Put a tenant's groups on their nodes."""
-        holdings: dict[float, Holding] = {}
+        holdings: dict[tuple[Bundle, float], Holding] = {}
         for group in account.tenant.groups:
             size = 0.0 if group.release is Release.SPARE else self._scale.size_of_gang(group.gang)
-            if size not in holdings:
-                holdings[size] = Holding(account=account, size=size)
-            holdings[size].groups[group.number] = group
+            if (group.bundle, size) not in holdings:
+                holdings[group.bundle, size] = Holding(account=account, bundle=dict(group.bundle), size=size)
+            holdings[group.bundle, size].groups[group.number] = group
             self._room.add_group(group, times=1)
         self._holdings += holdings.values()
 
@@ -132,7 +140,7 @@ class NodePlan:
         """Return the groups that a request may displace, by each node that they are on."""
         residents = defaultdict(list)
         for holding in filter(request.outranks, self._holdings):
-            for group in holding.groups.values():
+            for group in holding.candidates_for(request.bundle):
                 for node_id in filter(self._room.has_node, set(group.nodes)):
                     residents[node_id].append(Resident(holding=holding, group=group))
         return residents
