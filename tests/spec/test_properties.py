@@ -167,3 +167,9 @@ def test_an_expression_reaches_nothing_beyond_its_list(text):
     with contextlib.suppress(expressions.ExpressionError):
         result = expressions.evaluate(text, lambda name: Trap())
         assert type(result) in (Trap, int, float, str, bool, list)
+
+
+def test_the_priority_counts_in_no_id_and_is_no_axis(specs):
+    assert specs.plan("").trials[0]["id"] == specs.plan("resources.priority: 3").trials[0]["id"]
+    assert "steers the whole sweep" in specs.errors("space: {resources.priority: [1, 3]}")[0]
+    assert "resources.priority" in specs.errors("resources.priority: 0")[0]

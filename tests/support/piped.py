@@ -110,7 +110,7 @@ class PipedCluster:
         with contextlib.suppress(EOFError, OSError):
             pipe.recv()
             if ready.wait() == 0:
-                self.events.put(GroupReady(group, "cpu", "cpu", False))
+                self.events.put(GroupReady(group, "cpu", "cpu", False, ("node",) * ready.parties))
             while pipe.poll(None):
                 with self.lock:
                     posted = pipe.recv()
@@ -174,7 +174,9 @@ def spec_in(folder, keys, name="s"):
     return load({"name": name, "store": str(Path(folder, "runs")), "tracking": False, **keys})
 
 
-def run_sweep(folder, keys, name="s", cpus=1, kills=lambda message: False, records=math.inf, on_stale=OnStale.RERUN):
+def run_sweep(
+    folder, keys, name="s", cpus=1, kills=lambda message: False, records=math.inf, on_stale=OnStale.RERUN, board=None
+):
     """A group is killed at each message that `kills` picks, and the driver after so many `records`."""
     spec = spec_in(folder, keys, name)
     with contextlib.closing(Journal(SweepStore(spec.settings.store_location, name))) as journal:
@@ -191,6 +193,7 @@ def run_sweep(folder, keys, name="s", cpus=1, kills=lambda message: False, recor
             coordinator, first = resume(spec, journal, on_stale=on_stale)
             if first:
                 driver = Driver(coordinator, first, int, time.monotonic())
+                driver.board = board
                 driver.run(cluster := PipedCluster(driver, folder, cpus, kills))
             end_run(coordinator, slot_seconds=0.0, signals=[], cut_short=False)
             assert not coordinator.failure, coordinator.failure
