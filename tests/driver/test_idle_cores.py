@@ -32,7 +32,7 @@ def test_only_single_workers_on_cpus_borrow_and_lend(other):
 
 
 def test_the_driver_lends_an_idle_slot_keeps_it_and_takes_it_back(tmp_path, monkeypatch):
-    def start_on_one_node(cluster, number, shape):
+    def start_on_one_node(cluster, number, shape, keep_off):
         cluster.driver.events.put(GroupReady(number, "cpu", "cpu", False, ("node",)))
 
     monkeypatch.setattr(ScriptedCluster, "start_group", start_on_one_node)
