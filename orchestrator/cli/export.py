@@ -19,10 +19,12 @@ def export(
     trial: Annotated[str | None, trial_option("This trial, not the winner.")] = None,
     refit: Annotated[bool, typer.Option("--refit", help="Train its settings again, on validation rows too.")] = False,
     retrain: Annotated[bool, typer.Option("--retrain", help="Train again if the weights are gone.")] = False,
-    no_weights: Annotated[bool, typer.Option("--no-weights", help="Only the spec and the provenance.")] = False,
+    no_weights: Annotated[
+        bool, typer.Option("--no-weights", help="Only the spec, the code and the provenance.")
+    ] = False,
     address: Annotated[str | None, typer.Option(help="The Ray head for training, as for `sweep run`.")] = None,
 ) -> None:
-    """Write the winner's weights, the spec that reproduces them, and their provenance."""
+    """Write the winner's weights, the spec and the code that reproduce them, and their provenance."""
     from orchestrator.api.exporting import ExportOptions, export_trial
     from orchestrator.commands import lookup
     from orchestrator.core.formatting import printable

@@ -4,8 +4,9 @@ The "ledger" is the sweep's append-only log of records. A "run" is one `sweep ru
 process. A "pin" fixes a repository on the Hugging Face hub at one commit.
 """
 
+import bisect
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from orchestrator.core import records
@@ -52,6 +53,16 @@ class History:
         if len(matches) != 1:
             raise SpecError(f"{len(matches) or 'No'} trials of this sweep have an id that begins with {prefix!r}.")
         return matches[0]
+
+    def runs_at(self, times: Iterable[float]) -> list[Run]:
+        """Return each run that was the latest at one of these times, in order."""
+        starts = [run.time for run in self.runs]
+        numbers = {bisect.bisect_right(starts, time) - 1 for time in times}
+        return [self.runs[number] for number in sorted(numbers) if number >= 0]
+
+    def runs_that_trained(self, trial: TrialRecord) -> list[Run]:
+        """Return the runs during which an attempt of this trial began."""
+        return self.runs_at(span.start for span in trial.spans)
 
     def apply(self, record: Record) -> None:
         """Count the ledger's next record, and change the run, the pin, the notes or the trial that it is about."""

@@ -133,6 +133,17 @@ def optional_folder(key: str, value: Any, locator: Locator) -> Any:
     return value if "://" in value else str(locator.folder(key) / value)
 
 
+def working_folder(key: str, value: Any, locator: Locator) -> Any:
+    """Return the location of a local folder that must exist. Its content does not count in the trial's id."""
+    name = as_text(value)
+    if not isinstance(name, str):
+        return value
+    location = locator.require(key, name)
+    if not os.path.isdir(location):
+        raise MissingPath("is not a local folder")
+    return location
+
+
 def python_name(key: str, value: Any, locator: Locator) -> str:
     """Resolve `file.py:name` or `package.module:name` to `/path/to/file.py:name`.
 

@@ -235,6 +235,10 @@ class Redactor:
                 found |= masked([spelling]) if reference == MASK else {reference: spelling}
         return found
 
+    def knows_a_secret_in(self, content: bytes) -> bool:
+        """Tell whether a file's content holds one of the secrets that cannot be mistaken. It is fast on large files."""
+        return any(os.fsencode(spelling) in content for spelling in self._unmistakable)
+
     def settled_length(self, text: str) -> int:
         """Return how much of a text can be redacted now, since no continuation would make it part of a secret."""
         line_start = max(text.rfind("\n"), text.rfind("\r")) + 1

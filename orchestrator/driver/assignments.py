@@ -126,6 +126,8 @@ def _environment(trial: TrialSpec, spec: Spec, files: FileTransfer) -> Environme
         hub_variables = hub_token.variables_for_workers()
     # In the trial's output, each secret value is replaced by its reference, such as ${env:HF_TOKEN}.
     passed_on_by_reference = {f"${{env:{name}}}": value for name, value in passed_on.items()}
+    # A script's process is started in its folder, while a function runs in the worker's own.
+    own_folder = None if trial.recipe.launches_process else getattr(trial.config, "folder", None)
     return Environment(
         variables=hub_variables | passed_on | trial.resources.env,
         secrets=spec.secrets
@@ -133,7 +135,7 @@ def _environment(trial: TrialSpec, spec: Spec, files: FileTransfer) -> Environme
         | secrets_among(hub_variables | trial.resources.env)
         | passed_on_by_reference,
         umask=current_umask(),
-        folder=os.getcwd(),
+        folder=own_folder or os.getcwd(),
         code=files.code,
         uploads=files.uploads,
     )

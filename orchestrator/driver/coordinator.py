@@ -49,6 +49,7 @@ class Coordinator:
 
     Attributes:
         attempts: The attempts that are running, by uid.
+        begin_listeners: Functions that are called with each attempt that begins.
         halted: No more trials start in this run.
         holding: No trial starts for now, since the store is down.
         failure: Why the sweep gave up, if it has.
@@ -58,6 +59,7 @@ class Coordinator:
     def __init__(self, journal: Journal, planner: Planner) -> None:
         self.journal = journal
         self.attempts: dict[str, Attempt] = {}
+        self.begin_listeners: list[Callable[[Attempt], None]] = []
         self.halted = False
         self.holding = False
         self.failure: str | None = None
@@ -122,6 +124,14 @@ class Coordinator:
 
         `files_for` gives the files to send along. It is asked last, since starting can change a trial's PBT values.
         """
+        assignment = self._begin(attempt, slot, group, files_for)
+        for listener in self.begin_listeners:
+            listener(attempt)
+        return assignment
+
+    def _begin(
+        self, attempt: Attempt, slot: int, group: GroupReady, files_for: Callable[[TrialSpec], FileTransfer]
+    ) -> Assignment:
         attempt.started = time.monotonic()
         if attempt.evaluation:
             self.attempts[attempt.uid] = attempt

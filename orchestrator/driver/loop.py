@@ -47,6 +47,7 @@ class Driver:
 
     Attributes:
         events: The queue, to which the cluster and the background threads post.
+        code: The run's copy of the user's code.
         data: Prepares data before accelerators are taken, once it has been given a way to run tasks.
         board: Where it meets the other sweeps. It is set before `run`, unless nobody else can reach the cluster.
         interrupts: Gives how many signals have arrived. The first pauses the sweep, and the second ends it at once.
@@ -88,7 +89,7 @@ class Driver:
         self.data = DataPreparation(coordinator, self._background)
         self._stalls = StallMonitor(coordinator)
         self._outage = OutageMonitor(coordinator)
-        self._code = self.handover.code_for(self.spec)
+        self.code = self.handover.code_for(self.spec)
         # This runs while the cluster starts. No group is asked for until the hub has accepted every name.
         first_trials = [planned.first for planned in self.spec.cells]
         self._background.run(functools.partial(self._preparation.pin, first_trials, strict=True))
@@ -131,7 +132,7 @@ class Driver:
     def _attach(self, cluster: Cluster) -> None:
         """Take over the pool, check that this sweep and those that follow fit the cluster, and begin to poll."""
         self._cluster = cluster
-        self._pool = self.handover.take_over(cluster, self._code)
+        self._pool = self.handover.take_over(cluster, self.code)
         self._dispatcher = Dispatcher(
             self.coordinator,
             self._pool,
@@ -139,7 +140,7 @@ class Driver:
             first=self._first,
             preparation=self._preparation,
             data=self.data,
-            code=self._code,
+            code=self.code,
             background=self._background,
             shares=self._join(self.board) if self.board else None,
         )

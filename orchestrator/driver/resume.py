@@ -9,13 +9,12 @@ import json
 import logging
 import os
 import platform
-import subprocess
 import time
 import uuid
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
+from orchestrator.core import git_commits
 from orchestrator.core.records import Record, Run
 from orchestrator.core.scoring.objective import Objective
 from orchestrator.core.trial_record import TrialRecord
@@ -37,13 +36,13 @@ from orchestrator.search.stored_searches import StoredSearches
 from orchestrator.search.warm_start.sources import EarlierSweep
 from orchestrator.spec import writing
 from orchestrator.spec.methods import OPEN_ENDED
+from orchestrator.spec.project_folder import uploaded_folder
 from orchestrator.spec.sweep import Spec
 from orchestrator.store import refresh as refreshing
 from orchestrator.store.journal import Journal
 
 log = logging.getLogger(__name__)
 PACKAGES = ("sweep-orchestrator", "ray", "torch", "transformers", "datasets", "peft", "optuna", "mlflow", "numpy")
-GIT_TIMEOUT = 5  # seconds
 
 
 class RunRecorder:
@@ -89,6 +88,7 @@ class RunRecorder:
             return
         self._has_begun = True
         earlier_runs = self._journal.history.runs
+        spec_folder = self._spec.document.origin.folder
         run = Run(
             spec=self._merged_spec,
             objective=self._objectives,
@@ -99,7 +99,7 @@ class RunRecorder:
             members=self._member_ids,
             host=platform.node(),
             job=_ray_job_id(),
-            git=_git_commit(self._spec.document.origin.folder),
+            git=git_commits.describe(spec_folder, top=uploaded_folder(str(spec_folder))),
             versions=_package_versions(),
             warnings=self._warnings,
             owner=spec_owner.owner_of(self._spec),
@@ -130,16 +130,6 @@ def _package_versions() -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     return versions
-
-
-def _git_commit(folder: Path) -> str | None:
-    """Return the commit that a folder has checked out, marked if it has changes, or None if git cannot tell."""
-    command = ["git", "describe", "--always", "--abbrev=40", "--dirty", "--exclude=*"]
-    try:
-        described = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=GIT_TIMEOUT)
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return described.stdout.strip() or None
 
 
 def _ray_job_id() -> str | None:

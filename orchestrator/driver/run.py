@@ -12,6 +12,7 @@ from orchestrator.chains.progress import is_complete
 from orchestrator.chains.stage import Stage
 from orchestrator.core.errors import SpecError, StoreDamaged, StoreError
 from orchestrator.core.records import RunEnd
+from orchestrator.driver.code_keeping import CodeKeeper
 from orchestrator.driver.coordinator import Coordinator
 from orchestrator.driver.handover import Handover
 from orchestrator.driver.logs import DebugLog
@@ -95,6 +96,7 @@ def run(
         coordinator, first = resume(spec, journal, make_sampler, on_stale, earlier.sweeps, staleness)
         trackers = Trackers(spec.settings.tracking, store)
         driver = None
+        keeper = None
         slot_seconds = 0.0
         was_refused = False
         try:
@@ -104,6 +106,7 @@ def run(
                 updates = Updates(stage, journal, sampler_maker, on_stale)
                 updates.listeners.append(progress.watch)
                 driver = Driver(coordinator, first, lambda: len(signals), began, handover, updates)
+                keeper = CodeKeeper(coordinator, driver.code)
                 trackers.start()  # now, so that a short sweep does not wait for their imports at its end
                 with connect(driver) as cluster:
                     slot_seconds = driver.run(cluster, functools.partial(_show_progress, progress, signals))
@@ -115,6 +118,8 @@ def run(
         finally:
             cut_short = driver is not None and _was_cut_short(driver, stage)
             end_run(coordinator, slot_seconds, signals, cut_short)
+            if keeper:
+                keeper.finish(give_up=lambda: _cannot_wait_for_store(journal, signals))
             _wait_for_trackers(trackers, journal, signals, was_refused)
         results = from_history(store, journal.history)
         if not first:  # otherwise time has passed, and the inputs must be looked at again
@@ -183,12 +188,17 @@ def _was_cut_short(driver: Driver, stage: Stage) -> bool:
     return not is_complete(stage.spec, outcome)
 
 
+def _cannot_wait_for_store(journal: Journal, signals: list[int]) -> bool:
+    """Tell whether the store is out of reach or another driver's, or the user has interrupted twice."""
+    return bool(journal.claim.lost) or journal.outage > OUTAGE or len(signals) > 1
+
+
 def _wait_for_trackers(trackers: Trackers, journal: Journal, signals: list[int], was_refused: bool) -> None:
     """Let the trackers catch up, unless nothing ran, the store is out of reach, or the user interrupts twice.
 
     `was_refused` says that a SpecError ended the run. After one signal, there is no extra wait for logged values.
     """
-    is_pointless = was_refused or journal.claim.lost or journal.outage > OUTAGE
+    is_pointless = was_refused or _cannot_wait_for_store(journal, signals)
     trackers.finish(journal.count, lambda: is_pointless or len(signals) > 1, backlog=lambda: 0 if signals else BACKLOG)
 
 

@@ -20,6 +20,7 @@ from orchestrator.search.stored_trials import stored_configurations
 from orchestrator.spec import writing
 from orchestrator.spec.document import Document
 from orchestrator.spec.merging import read_document
+from orchestrator.spec.project_folder import project_folder
 from orchestrator.spec.reading import display
 from orchestrator.spec.settings import Settings, inside_job
 from orchestrator.spec.sweep import Spec
@@ -29,10 +30,11 @@ CODE_KEYS = ("function", "script")  # in a trial's stored configuration, these h
 
 
 class Owner(TypedDict, total=False):
-    """Where the spec of a run was. A spec that came from no file has only `host` and `named_by`."""
+    """Where the spec of a run was. A spec that came from no file has only `host`, `named_by` and `project`."""
 
     host: str
     named_by: str  # "name" if the spec set one, and otherwise "file"
+    project: str  # the folder within which the store names the files that it keeps
     path: str
     from_store: str  # the path relative to the store, where both are folders of one tree and so may move together
     in_job: str  # the path relative to a Ray job's working folder, which is a temporary copy of the project
@@ -48,7 +50,9 @@ class Verdict(NamedTuple):
 
 def owner_of(spec: Spec) -> dict[str, str]:
     """Return the owner that a run of this spec records."""
-    return cast(dict[str, str], _owner(spec.document, spec.settings.store_location))
+    owner = _owner(spec.document, spec.settings.store_location)
+    owner["project"] = project_folder(spec)
+    return cast(dict[str, str], owner)
 
 
 def has_moved(spec: Spec, history: History) -> bool:

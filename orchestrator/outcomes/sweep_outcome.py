@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from orchestrator.core.errors import SpecError
 from orchestrator.core.evaluation import TEST
+from orchestrator.core.git_commits import Checkout
 from orchestrator.core.history import History
 from orchestrator.core.proxy import Rung, rung_sweep_name
 from orchestrator.core.records import Evaluation, SearchStop
@@ -34,6 +35,7 @@ from orchestrator.recipes.recipe import Recipe
 from orchestrator.search import stored_trials
 from orchestrator.spec import needs, writing
 from orchestrator.spec.methods import SCHEDULERS
+from orchestrator.spec.project_folder import project_folder
 from orchestrator.spec.settings import Tracking
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
@@ -73,6 +75,7 @@ class SweepOutcome:
     evaluations: dict[str, int] = field(default_factory=dict)  # how many of the best trials get each, by its name
     # The rest is known only when a spec was given, and not just the sweep's folder.
     planned: dict[str, TrialSpec] = field(default_factory=dict)  # each trial as today's spec gives it, by id
+    project: str | None = None  # the folder that holds today's spec and code
     tracking: Tracking | None = None
     stale_by_evaluations: dict[str, list[str]] = field(default_factory=dict)  # the reasons, by the trial's id
 
@@ -239,6 +242,17 @@ class SweepOutcome:
                 outcomes.append(ProxyOutcome(number=number, rung=rung, results=from_history(store, history)))
         return outcomes
 
+    def checkout_of(self, record: TrialRecord | None) -> Checkout | None:
+        """Return the git commit from which a trial last trained, or None if there is no trial or no commit."""
+        runs = self.history.runs_that_trained(record) if record else []
+        return Checkout.from_stored(runs[-1].git) if runs else None
+
+    @property
+    def checkout(self) -> Checkout | None:
+        """The git commit from which the first trial of the ranking last trained."""
+        order = self.ranking.order
+        return self.checkout_of(order[0].trial if order else None)
+
     def why_stale(self, record: TrialRecord) -> list[str]:
         """Return the reasons why a stored trial is stale, or an empty list. It need not be one of `records`."""
         return self.staleness.reasons(record, self.planned.get(record.id))
@@ -374,6 +388,7 @@ def from_spec(spec: Spec) -> SweepOutcome:
         spec=writing.merged(spec.document),
         spec_warnings=[str(problem) for problem in spec.warnings],
         planned={record.id: trial for record, trial in members},
+        project=project_folder(spec),
         tracking=settings.tracking,
         evaluations=spec.evaluations,
         stale_by_evaluations=review.stale_reasons(members),

@@ -121,6 +121,8 @@ def results_document(outcome: SweepOutcome) -> dict[str, object]:
         "disk": disk_totals(outcome),
         "trials": trial_rows(outcome),
     }
+    if outcome.checkout:
+        document["git"] = {"commit": outcome.checkout.commit, "dirty": outcome.checkout.is_dirty}
     if outcome.spec.get("proxy") or outcome.proxies:
         document["proxies"] = proxy_rows(outcome)
     if outcome.replicates:

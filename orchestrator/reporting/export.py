@@ -1,4 +1,4 @@
-"""Writes one trial into a folder: its weights, the spec that reproduces them, and where they came from."""
+"""Writes one trial into a folder: its weights, the spec and the code that reproduce them, and where they came from."""
 
 import contextlib
 import json
@@ -18,6 +18,7 @@ from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import digest, format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.outcomes.weights import Weights, scoring_weights
+from orchestrator.reporting.exported_code import CODE, ExportedCode
 from orchestrator.reporting.exported_config import ExportedConfig, exported_config
 from orchestrator.reporting.exported_evaluations import describe_test
 from orchestrator.reporting.provenance import provenance, stage_rows
@@ -45,7 +46,7 @@ class Export:
         folder: Where it is written, or None if the weights are only to be registered.
         record: The trial.
         report: The report that gave its score.
-        spec: The spec that runs it again.
+        spec: The spec that runs it again, with the paths at which its files were.
         notes: What the user should be told. The methods add to these.
     """
 
@@ -64,6 +65,7 @@ class Export:
         self._stages = outcome.stages(self.record, self.report.step)
         self._standalone = StandaloneSpec(outcome, outcome.find(self._stages[0]["trial"]))
         self._recipe = self._standalone.recipe
+        self._code = ExportedCode(outcome, self.record)
         # PBT may have replaced the trial's weights with another trial's after its score. For the export, such a trial
         # counts as having stopped at the step of its score.
         was_replaced = any(change["step"] >= self.report.step for change in self.record.changes)
@@ -136,15 +138,24 @@ class Export:
         )
         return last_weights
 
-    def retraining_spec(self, store: SweepStore) -> dict[str, Any]:
+    def retraining_spec(self, store: SweepStore, scratch: Path) -> dict[str, Any]:
         """Return the spec that trains the trial again in another store.
 
-        Raises SpecError if the spec no longer loads, or if an input's content has changed since the trial ran.
+        The stored code is written into the empty folder `scratch`, unless the project's own folder will do. Raises
+        SpecError if the spec does not load, if an input has changed since the trial ran, or if a file is missing.
         """
-        obstacles = self._rerun_obstacles()
+        spec = self._spec_in_original_folder()
+        obstacles = []
+        if spec is None:
+            self._code.restore(scratch)
+            spec = self._code.relocate(self.spec, str(scratch))
+            missing_files = self._code.describe_left_out(needed_only=True)
+            if missing_files:
+                obstacles.append(f"The store lacks {missing_files}. Name the spec, in a folder that has these files.")
+        obstacles = obstacles or self._rerun_obstacles(spec)
         if obstacles:
             raise SpecError(" ".join([f"Trial {self.record.id} cannot be retrained.", *obstacles]))
-        return self.spec | {
+        return spec | {
             "name": store.name,
             "store": store.location.replace("${", "\\${"),  # so that the path is not read as an interpolation
             "tracking": False,
@@ -191,9 +202,9 @@ class Export:
             return
         if self._standalone.lacks_test_data:
             self.notes.append(f"{SPEC} lacks {self._recipe.keys.test_data}, since no trial has been scored on it yet.")
-        self.notes += [f"{SPEC} will not reproduce it here. {obstacle}" for obstacle in self._rerun_obstacles()]
+        self.notes += self._notes_on_missing_files()
         text_files = self._text_files(weights)
-        config = self._exported_config(weights, text_files.keys())
+        config = self._exported_config(weights, self._own_names(text_files))
         text_files |= config.files
         self.notes += config.notes
 
@@ -210,6 +221,32 @@ class Export:
             if is_new_folder:
                 with contextlib.suppress(OSError):
                     folder.rmdir()  # this succeeds only if nothing has arrived
+        self.notes += [f"{SPEC} will not reproduce it here. {text}" for text in self._rerun_obstacles(folder / SPEC)]
+
+    def _spec_in_original_folder(self) -> dict[str, Any] | None:
+        """Return the spec with the paths of the project's own folder, or None if the stored code serves better.
+
+        Other nodes may mount that folder, so it is preferred for as long as it holds what the trial ran.
+        """
+        if not self._code.original:
+            return None
+        spec = self._code.relocate(self.spec, self._code.original)
+        if self._code.needs_original:
+            return spec
+        has_changed = self.outcome.why_stale(self.record) or self._rerun_obstacles(spec)
+        return None if has_changed else spec
+
+    def _notes_on_missing_files(self) -> list[str]:
+        missing_files = self._code.describe_left_out()
+        if self._code.needs_original:
+            return [f"{SPEC} runs the files in {self._code.original}, since the store lacks {missing_files}."]
+        if missing_files:
+            return [f"`{CODE}` lacks {missing_files}. Add what {SPEC} needs of that before you run it."]
+        return []
+
+    def _own_names(self, text_files: Collection[str]) -> set[str]:
+        """Return the names that the export needs for itself, and that no file of the weights can have."""
+        return {*text_files, CODE} if self._code.files else set(text_files)
 
     def _require_empty_folder(self) -> None:
         """Raise SpecError unless the export's folder is new or empty."""
@@ -299,10 +336,10 @@ class Export:
         store = self.outcome.store
         return bool(store.files.list(store.trial_folder(self.record.id, OUTPUTS)))
 
-    def _rerun_obstacles(self) -> list[str]:
-        """Return why the exported spec would not repeat the trial here: it does not load, or an input has changed."""
+    def _rerun_obstacles(self, spec: dict[str, Any] | Path) -> list[str]:
+        """Return why a spec would not repeat the trial here: it does not load, or an input has changed."""
         try:
-            inputs = loading.load(self.spec).cells[0].first.inputs
+            inputs = loading.load(spec).cells[0].first.inputs
         except SpecError as error:
             return [problem.message for problem in error.problems]
         obstacles = []
@@ -317,9 +354,15 @@ class Export:
 
     def _text_files(self, weights: Weights | None) -> dict[str, str]:
         """Return the text of each file that goes beside the weights, by its name."""
-        comments = [*self.describe(weights), *self._caveats]
+        comments = self.describe(weights)
+        checkout = self.outcome.checkout_of(self.record)
+        if checkout:
+            comments.append(checkout.sentence)
+        comments += self._caveats
+        project = self._code.original if self._code.needs_original else None
+        spec = self._code.relocate(self.spec, project or CODE)
         header = "".join(f"# {' '.join(printable(comment).splitlines())}\n" for comment in comments)
-        files = {SPEC: header + to_yaml(self.spec), PROVENANCE: _json_text(self._provenance(weights))}
+        files = {SPEC: header + to_yaml(spec), PROVENANCE: _json_text(self._provenance(weights))}
         if len(self._stages) > 1:
             files[CHANGES] = _json_text(stage_rows(self._stages))
         return files
@@ -337,10 +380,11 @@ class Export:
     def _fill_draft(self, draft: Path, weights: Weights | None, text_files: dict[str, str]) -> None:
         """Put the export's files into `draft`, the hidden folder in which `write` gathers them.
 
-        These are the weights and the text files. The trial's outputs are added if its model may be among them.
+        These are the weights, the code and the text files. The trial's outputs are added if its model may be among them.
         """
         if weights:
-            _copy_weights(weights, draft, reserved_names=text_files.keys())
+            _copy_weights(weights, draft, reserved_names=self._own_names(text_files))
+        self._code.restore(draft / CODE)
         # Code that never offered to save leaves only what its training loop wrote, which may not be the whole model.
         has_whole_checkpoint = weights is not None and self.record.saves
         needs_outputs = self._model_is_in_outputs() and not has_whole_checkpoint

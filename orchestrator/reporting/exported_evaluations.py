@@ -1,7 +1,5 @@
 """Finds what an export holds of a trial's evaluations: the keys that ask for them, and its test score."""
 
-import os
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +9,8 @@ from orchestrator.core.trial_record import TrialRecord
 from orchestrator.core.values import flatten, format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 
-PROGRAM_KEYS = ("command", "function", "metrics.patterns")  # those that an entry of `evaluate` has
+PROGRAM_KEYS = ("command", "function", "folder", "metrics.patterns")  # those that an entry of `evaluate` has
 KEYS_OF_DATA_SET = ("data.path", "data.train", "data.validation")
-LIKELY_PATH = re.compile(r"(?<![^=])[^=]*[./][^=]*$")  # a word, or the value of --option=value, with a dot or a slash
 
 
 def resolved_test_data(outcome: SweepOutcome, record: TrialRecord) -> Any:
@@ -52,17 +49,5 @@ def deciding_programs(outcome: SweepOutcome, record: TrialRecord) -> dict[str, A
     values = {}
     for name in sorted(names & record.evaluations.keys()):
         program = flatten(record.evaluations[name]["config"])
-        if isinstance(program.get("command"), list):
-            program["command"] = [_with_absolute_path(word, program["folder"]) for word in program["command"]]
         values |= {f"evaluate.{name}.{key}": program[key] for key in PROGRAM_KEYS if program.get(key)}
     return values
-
-
-def _with_absolute_path(word: str, folder: str) -> str:
-    """Return a command's word with any file or folder that it names made absolute, since it will run elsewhere."""
-
-    def absolute(match: re.Match[str]) -> str:
-        path = os.path.join(folder, match[0])
-        return os.path.normpath(path) if os.path.exists(path) and not os.path.isabs(match[0]) else match[0]
-
-    return LIKELY_PATH.sub(absolute, word)

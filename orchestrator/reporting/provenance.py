@@ -1,6 +1,5 @@
 """Builds an export's `provenance.json`, which says where its score and its weights came from."""
 
-import math
 import time
 from typing import Any, TypedDict
 
@@ -130,10 +129,8 @@ def _report_facts(history: History, record: TrialRecord, report: Report) -> dict
 
 def _runs_that_trained(history: History, record: TrialRecord) -> list[RunFacts]:
     """Return the runs of the sweep during which an attempt of this trial began."""
-    next_starts = [*(run.time for run in history.runs[1:]), math.inf]
     runs = []
-    for run, next_start in zip(history.runs, next_starts, strict=True):
-        if any(run.time <= span.start < next_start for span in record.spans):
-            started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(run.time))
-            runs.append(RunFacts(started=started, git_commit=run.git, versions=run.versions))
+    for run in history.runs_that_trained(record):
+        started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(run.time))
+        runs.append(RunFacts(started=started, git_commit=run.git, versions=run.versions))
     return runs

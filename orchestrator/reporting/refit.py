@@ -106,8 +106,9 @@ class Refit(Export):
         self.notes.append("The function ran once with None as trial.fold, which asks it to train on all rows.")
         return spec
 
-    def retraining_spec(self, store: SweepStore) -> dict[str, Any]:
-        return super().retraining_spec(store) | {"checkpoints": self.spec.get("checkpoints", {"save": "best"})}
+    def retraining_spec(self, store: SweepStore, scratch: Path) -> dict[str, Any]:
+        checkpoints = self.spec.get("checkpoints", {"save": "best"})
+        return super().retraining_spec(store, scratch) | {"checkpoints": checkpoints}
 
     def retrained_weights(self, retraining: SweepOutcome) -> Weights:
         """Return the refit's weights from the point at which the winner scored. Raises SweepError if it has none."""

@@ -55,7 +55,7 @@ def answer(analysis: Analysis) -> str:
 
 
 def _facts_of_winner(outcome: SweepOutcome) -> Iterator[str]:
-    """Yield the lines on the winner's values from sweeps under `needs`, and on its weights."""
+    """Yield the lines on the winner's values from sweeps under `needs`, on its weights and on its git commit."""
     best = outcome.ranking.best
     if best is None:
         return
@@ -65,6 +65,9 @@ def _facts_of_winner(outcome: SweepOutcome) -> Iterator[str]:
     if "borrowed" in row:
         yield f"From needed sweeps: {format_params(row['borrowed'])}"
     yield f"Weights: {_weights_text(best, row['checkpoint'], outcome.recipe)}"
+    checkout = outcome.checkout_of(best.trial)
+    if checkout:
+        yield checkout.sentence
 
 
 def _weights_text(best: ScoredTrial, address: str | None, recipe: Recipe) -> str:

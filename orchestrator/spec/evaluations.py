@@ -24,6 +24,7 @@ class Evaluation(Section):
 
     command: Texts = key([], "A program that is given `{weights}`. Its metrics are read as those of a script.")
     function: Text | None = key(None, "`file.py:name`, called as `name(weights, params)`. It returns a mapping.")
+    folder: Text | None = key(None, "Where it runs. By default as for a `script` or a `function`.")
     top: PositiveInt = key(1, "Evaluate this many of the best trials. For an objective or a constraint, all are.")
     metrics: Metrics = section(Metrics)
 

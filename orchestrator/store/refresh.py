@@ -6,6 +6,7 @@ from collections.abc import Collection
 from orchestrator.core import records, snapshot
 from orchestrator.core.history import History
 from orchestrator.store.journal import Journal
+from orchestrator.store.kept_code import KeptCode
 from orchestrator.store.ledger import PER_TRIAL_FOLDERS
 from orchestrator.store.sweeps import SweepStore
 
@@ -13,13 +14,16 @@ from orchestrator.store.sweeps import SweepStore
 def refresh(journal: Journal, trials: Collection[str]) -> SweepStore:
     """Make these trials pending again, and return a new sweep that archives the results as they were.
 
-    The archive has every trial's old score, but only these trials' files, which are moved there.
+    The archive has every trial's old score, but only these trials' files, which are moved there, and a copy of the
+    code that they ran.
     """
     journal.finish()
     archive = journal.store.create_empty_archive()
     archived_history = _history_for_archive(journal.history, trials)
     # Opening a journal with `replace` stores that history as the archive's ledger.
     Journal(archive, replace=lambda _: archived_history).close()
+    starts = [span.start for trial_id in trials for span in journal.history.trials[trial_id].spans]
+    KeptCode(journal.store).copy_to(KeptCode(archive), journal.history.runs_at(starts))
     for trial_id in trials:
         journal.emit(records.Refresh(id=trial_id, archived_sweep=archive.name))
     journal.flush()

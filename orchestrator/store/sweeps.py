@@ -26,8 +26,9 @@ MAX_ARCHIVES_PER_SECOND = 100  # an archive is named by the time, with a number 
 # These are the parts of a sweep's folder, beside the ledger's head. Archiving and removal both go by them.
 TRACKERS = ("mlflow", "wandb", "tensorboard")  # each may have a folder of its name
 TRACKER_FILES = tuple(f"{tracker}.json" for tracker in TRACKERS)
+CODE_FOLDER = "code"  # see `kept_code.py`
 # The ledger is first, so that a move or a deletion that is cut short does not leave it naming files that are gone.
-RESULT_FOLDERS = ("ledger", *PER_TRIAL_FOLDERS, "logs")
+RESULT_FOLDERS = ("ledger", *PER_TRIAL_FOLDERS, "logs", CODE_FOLDER)
 WORKING_FOLDERS = ("set-aside", "retraining", "requests")  # an archive does not take these along
 IDENTITY_PARTS = ("claims", FORMAT_FILE)  # by these a folder is known for a sweep, even one that is half deleted
 

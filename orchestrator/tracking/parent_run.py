@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from orchestrator.analysis.sweep_analysis import Analysis
+from orchestrator.core.git_commits import Checkout
 from orchestrator.core.values import format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome, from_history
 from orchestrator.reporting.answer_documents import answer_row
@@ -55,17 +56,19 @@ def _description(sweep: TrackedSweep) -> str | None:
 
 
 def _parent_tags(sweep: TrackedSweep, outcome: SweepOutcome) -> dict[str, str | None]:
-    """Return the tags that name the winner, the Ray jobs, and the commit of the latest `sweep run`."""
+    """Return the tags that name the winner, its commit, and the Ray jobs."""
     # None leaves a tag unwritten. But an earlier `sweep run` may have named a winner, which only "" can overwrite.
     no_winner = "" if len(sweep.history.runs) > 1 else None
     winner = outcome.ranking.best
     answer = answer_row(Analysis(outcome))
     estimate = answer["estimate"]
+    checkout = outcome.checkout or Checkout.from_stored(sweep.latest_invocation.git)
     return {
         "sweep.answer": answer["text"] if outcome.records else no_winner,
         "sweep.estimate": format_value(estimate["value"]) if estimate else no_winner,
         "sweep.best": outcome.best or no_winner,
         **job_tags(sweep.history.runs),
-        "sweep.git": sweep.latest_invocation.git,
+        "sweep.git": checkout.commit if checkout else None,
+        "sweep.git_dirty": str(checkout.is_dirty).lower() if checkout else None,
         "sweep.best_score": format_value(outcome.score(winner.losses)) if winner else no_winner,
     }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from orchestrator.core import usercode
-from orchestrator.core.config import FreeMap, Texts, key, section
+from orchestrator.core.config import FreeMap, Text, Texts, key, section
 from orchestrator.core.findings import Finding
 from orchestrator.core.recipe_config import RecipeConfig
 from orchestrator.recipes import placeholders
@@ -22,6 +22,7 @@ class Config(RecipeConfig):
     )
     params: FreeMap = key({}, "What the function is given. Axes are `params.NAME`.")
     code: Texts = key([], "Globs of further files whose content counts in a trial's id.")
+    folder: Text | None = key(None, "Where the function runs. By default the folder that `sweep` runs in.")
     metrics: Metrics = section(Metrics)
     stop: dict[str, float] = key(
         {}, "As in Tune: the trial is complete when Ray's `report` reaches one of these values."

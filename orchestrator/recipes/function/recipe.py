@@ -8,7 +8,7 @@ from orchestrator.core.assignment import InputFile
 from orchestrator.core.paths import PathResolver
 from orchestrator.recipes import placeholders
 from orchestrator.recipes.function.config import Config
-from orchestrator.recipes.recipe import Recipe, Runner
+from orchestrator.recipes.recipe import KeyRoles, Recipe, Runner
 
 
 class FunctionRecipe(Recipe[Config]):
@@ -17,6 +17,7 @@ class FunctionRecipe(Recipe[Config]):
     config_class = Config
     revision = 6
     takes_params = True
+    keys = KeyRoles(neutral=("resources", "folder"))  # what it reads from its folder is recorded as it runs
     starter = {
         "function": "train.py:main",
         "params": {"lr": 0.001, "depth": 2},
@@ -43,3 +44,4 @@ class FunctionRecipe(Recipe[Config]):
     def path_keys(self, values: dict[str, Any]) -> Iterator[tuple[str, PathResolver]]:
         yield "function", paths.python_name
         yield "code", paths.globs
+        yield "folder", paths.working_folder

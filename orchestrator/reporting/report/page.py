@@ -117,6 +117,8 @@ class Page:
             links.append(f'<a href="#{anchor}">{escape(title)}</a>')
             sections.append(f"<section id={anchor}>{html.tag('h2', title)}{body}</section>")
         answer = html.answer(self._analysis, [page._effects for page in blocks or [self]])
+        if self._outcome.checkout:
+            answer += html.note(self._outcome.checkout.sentence)
         data = {"figures": [vars(figure) for figure in self.figures], "table": trial_table(self._outcome)}
         parts = {
             "name": escape(self._outcome.name),

@@ -31,6 +31,7 @@ from orchestrator.tracking.points import to_milliseconds
 RUNS_PER_PAGE = 1000
 MLFLOW_NAMES_OF_TAGS = {
     "sweep.git": "mlflow.source.git.commit",
+    "sweep.git_dirty": "mlflow.source.git.dirty",
     RUN_NAME_TAG: "mlflow.runName",
     DESCRIPTION_TAG: "mlflow.note.content",
 }

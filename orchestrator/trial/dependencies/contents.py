@@ -54,8 +54,7 @@ def size_and_time(stamp: str) -> str:
 
 def file_content(path: str, digests: Digests) -> str:
     """Return the digest of a file, or raise OSError. In a dotenv file, the lines that set credentials are left out."""
-    name = path.rpartition("/")[2]
-    if not name.startswith(".env") and not name.endswith(".env"):
+    if not relevance.is_dotenv(path):
         return digests.of_file(path)
     lines = (on_disk(path) or b"").splitlines()
     kept_text = b"\n".join(line for line in lines if not _sets_a_credential(line)).decode(errors="replace")

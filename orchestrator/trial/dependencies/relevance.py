@@ -50,6 +50,12 @@ def is_log(path: str) -> bool:
     return LOG_NAME.search(os.path.basename(path)) is not None
 
 
+def is_dotenv(path: str) -> bool:
+    """Tell whether a file's name is that of a list of environment variables, such as `.env.local` or `prod.env`."""
+    name = os.path.basename(path)
+    return name.startswith(".env") or name.endswith(".env")
+
+
 def is_credential_file(path: str, size: int) -> bool:
     """Tell whether a file is small and named as credentials are, or is one of the dot files of the home folder."""
     if path.endswith(KEY_FILE_SUFFIXES):
