@@ -28,6 +28,15 @@ CONFIG_KEY = "config"  # the file that a script's params are laid over
 # A trial's copy of that file lies in this scratch folder, beneath which each real path has a stand-in.
 LINKED_FOLDERS = "sweep-linked-folders"
 
+# An export holds the project's files in this folder, and is known by this file beside it.
+EXPORTED_CODE = "code"
+PROVENANCE = "provenance.json"
+
+
+def is_exported_code(folder: Path) -> bool:
+    """Tell whether a folder is an export's copy of a project. It may lie in that project, and is no part of it."""
+    return folder.name == EXPORTED_CODE and os.path.isfile(folder.parent / PROVENANCE)
+
 
 def import_root(path: Path) -> Path:
     """Return the folder that must be on the import path for this file's packages to be found."""

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
+from orchestrator.core.usercode import is_exported_code
 from orchestrator.spec.sweep import Spec
 from orchestrator.spec.trials import TrialSpec
 from orchestrator.trial.overlay import content_of, is_installed
@@ -38,7 +39,7 @@ def _may_hold_user_code(entry: os.DirEntry[str], store: str) -> bool:
     """Tell whether an entry is a folder in which to look for the user's modules."""
     if not entry.is_dir(follow_symlinks=False) or entry.path == store:
         return False
-    if entry.name.startswith(".") or entry.name in SKIPPED_FOLDERS:
+    if entry.name.startswith(".") or entry.name in SKIPPED_FOLDERS or is_exported_code(Path(entry.path)):
         return False
     return not is_installed(os.path.realpath(entry.path))
 

@@ -35,7 +35,7 @@ class CodeKeeper:
         self._code = code
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "code")
         self._programs: dict[tuple[str, str | None], TrialSpec] = {}  # by the trial's id and the evaluation's name
-        self._seen_uses: set[object] = set()
+        self._seen_rows: dict[object, set[tuple[int, int]]] = {}  # the ranges of reads, for each run and inputs
         # Only the thread touches these.
         self._kept = KeptCode(journal.store)
         self._files = ProjectFiles(project_folder(coordinator.spec), journal.store.location)
@@ -75,15 +75,17 @@ class CodeKeeper:
         """Have the thread keep a trial's inputs and these rows of the table of reads, unless it has done so before."""
         run = self._history.runs[-1]  # an update begins another
         inputs = tuple((file.location, file.content) for file in trial.inputs.values())
-        own_folder = getattr(trial.config, "folder", None)
-        rows = [list(pair) for pair in rows]
-        use = (run.time, inputs, own_folder, tuple(map(tuple, rows)))
-        if use not in self._seen_uses:
-            self._seen_uses.add(use)
+        program = (run.time, inputs, getattr(trial.config, "folder", None))
+        is_new_program = program not in self._seen_rows
+        seen_rows = self._seen_rows.setdefault(program, set())
+        new_rows = [[start, stop] for start, stop in rows if (start, stop) not in seen_rows]
+        if is_new_program or new_rows:
+            seen_rows.update((start, stop) for start, stop in new_rows)
             secrets = self._coordinator.spec.secrets | trial.secrets | secrets_among(trial.resources.env)
-            self._thread.submit(self._keep, run, trial, rows, Redactor(secrets))
+            self._thread.submit(self._keep, run, trial, new_rows, secrets)
 
-    def _keep(self, run: Run, trial: TrialSpec, rows: Ranges, redact: Redactor) -> None:
+    def _keep(self, run: Run, trial: TrialSpec, rows: Ranges, secrets: dict[str, str]) -> None:
+        redact = Redactor(secrets)
         copied = self._code.files_after(self._copied_count)
         self._copied_count += len(copied)
         table = self._history.reads
@@ -91,8 +93,8 @@ class CodeKeeper:
             self._files.add_copied_code(copied, redact)
             self._files.add_inputs(trial, redact)
             self._files.add_reads(trial, table.select(rows), table.outputs, redact)
-        except OSError as error:
-            log.warning(f"Some files of the project could not be read, so an export may lack them. {error}")
+        except Exception as error:  # nobody waits for this thread's results, and the trials must go on
+            log.warning(f"Some files of the project could not be kept, so an export may lack them. {error!r}")
         self._store(run)
 
     def _store(self, run: Run) -> None:

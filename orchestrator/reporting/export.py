@@ -15,10 +15,11 @@ from orchestrator.core.formatting import printable
 from orchestrator.core.scoring.ranking import Ranking
 from orchestrator.core.scoring.standing import Tier, score_trial
 from orchestrator.core.trial_record import TrialRecord
+from orchestrator.core.usercode import EXPORTED_CODE, PROVENANCE
 from orchestrator.core.values import digest, format_value
 from orchestrator.outcomes.sweep_outcome import SweepOutcome
 from orchestrator.outcomes.weights import Weights, scoring_weights
-from orchestrator.reporting.exported_code import CODE, ExportedCode
+from orchestrator.reporting.exported_code import ExportedCode
 from orchestrator.reporting.exported_config import ExportedConfig, exported_config
 from orchestrator.reporting.exported_evaluations import describe_test
 from orchestrator.reporting.provenance import provenance, stage_rows
@@ -29,7 +30,6 @@ from orchestrator.store.sweeps import SweepStore
 from orchestrator.store.workspace import remove_private_files
 
 SPEC = "spec.yaml"
-PROVENANCE = "provenance.json"
 CHANGES = "changes.json"
 OUTPUTS = "outputs"  # the folder of the files that a trial wrote, in the store and in an export
 SAME_SCORE_TOLERANCE = 1e-6  # relative, between a trial's score and that of its retraining
@@ -241,12 +241,12 @@ class Export:
         if self._code.needs_original:
             return [f"{SPEC} runs the files in {self._code.original}, since the store lacks {missing_files}."]
         if missing_files:
-            return [f"`{CODE}` lacks {missing_files}. Add what {SPEC} needs of that before you run it."]
+            return [f"`{EXPORTED_CODE}` lacks {missing_files}. Add what {SPEC} needs of that before you run it."]
         return []
 
     def _own_names(self, text_files: Collection[str]) -> set[str]:
         """Return the names that the export needs for itself, and that no file of the weights can have."""
-        return {*text_files, CODE} if self._code.files else set(text_files)
+        return {*text_files, EXPORTED_CODE} if self._code.files else set(text_files)
 
     def _require_empty_folder(self) -> None:
         """Raise SpecError unless the export's folder is new or empty."""
@@ -360,7 +360,7 @@ class Export:
             comments.append(checkout.sentence)
         comments += self._caveats
         project = self._code.original if self._code.needs_original else None
-        spec = self._code.relocate(self.spec, project or CODE)
+        spec = self._code.relocate(self.spec, project or EXPORTED_CODE)
         header = "".join(f"# {' '.join(printable(comment).splitlines())}\n" for comment in comments)
         files = {SPEC: header + to_yaml(spec), PROVENANCE: _json_text(self._provenance(weights))}
         if len(self._stages) > 1:
@@ -380,11 +380,11 @@ class Export:
     def _fill_draft(self, draft: Path, weights: Weights | None, text_files: dict[str, str]) -> None:
         """Put the export's files into `draft`, the hidden folder in which `write` gathers them.
 
-        These are the weights, the code and the text files. The trial's outputs are added if its model may be among them.
+        These are the weights, the code and the text files, and the trial's outputs if its model may be among them.
         """
         if weights:
             _copy_weights(weights, draft, reserved_names=self._own_names(text_files))
-        self._code.restore(draft / CODE)
+        self._code.restore(draft / EXPORTED_CODE)
         # Code that never offered to save leaves only what its training loop wrote, which may not be the whole model.
         has_whole_checkpoint = weights is not None and self.record.saves
         needs_outputs = self._model_is_in_outputs() and not has_whole_checkpoint

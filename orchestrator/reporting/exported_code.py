@@ -17,7 +17,6 @@ from orchestrator.store.kept_code import KeptCode, Manifest, Omission
 from orchestrator.trial.dependencies.places import is_beneath
 from orchestrator.trial.dependencies.relevance import is_dotenv
 
-CODE = "code"  # the export's folder for the project
 MAX_NAMES_SHOWN = 3
 REASONS: dict[Omission, str] = {
     "secret": "may hold a secret",

@@ -16,6 +16,7 @@ from pathlib import Path
 from orchestrator.core.assignment import InputFile
 from orchestrator.core.errors import StoreError
 from orchestrator.core.paths import MissingPath
+from orchestrator.core.usercode import is_exported_code
 from orchestrator.core.values import digest
 from orchestrator.spec.reading import display, locate
 from orchestrator.store.digests import Digests, visible_files
@@ -82,11 +83,16 @@ class Finder:
         return self._held[path]
 
     def matches(self, pattern: str, folder: Path) -> list[Path]:
-        """Return the local files that a glob matches or that lie in a folder it matches, without caches and stores."""
+        """Return the local files that a glob matches or that lie in a folder it matches.
+
+        Caches and stores are left out, and so is the code in an export, unless the glob spells out that folder.
+        """
         if (pattern, folder) not in self._glob_matches:
             paths = [locate(name, folder) for name in glob.glob(pattern, root_dir=folder, recursive=True)]
             paths += [file for path in paths if path.is_dir() for file in visible_files(path).values()]
             files = {path for path in paths if path.is_file() and "__pycache__" not in path.parts}
+            spelled_out = locate(_start_without_wildcards(pattern), folder)
+            files = {file for file in files if not _is_in_an_export(file, beneath=spelled_out)}
             self._glob_matches[pattern, folder] = sorted(file for file in files if not _is_in_a_store(file.parent))
         return self._glob_matches[pattern, folder]
 
@@ -142,8 +148,7 @@ class TrialLocator:
 
     def _matching_on_s3(self, key: str, pattern: str) -> list[str]:
         """Return the objects that a glob matches, by listing all beneath the part of it that has no wildcard."""
-        literal_parts = itertools.takewhile(lambda part: not glob.has_magic(part), pattern.split("/"))
-        root = "/".join(literal_parts)
+        root = _start_without_wildcards(pattern)
         has_wildcard_in_bucket = root == "s3:/"
         if has_wildcard_in_bucket or not self.existing(key, root):
             return []
@@ -209,6 +214,16 @@ def content_or_none(path: str) -> str | None:
         return Digests().of(path)
     except OSError:
         return None
+
+
+def _start_without_wildcards(pattern: str) -> str:
+    """Return the parts of a glob's path that come before its first wildcard."""
+    return "/".join(itertools.takewhile(lambda part: not glob.has_magic(part), pattern.split("/")))
+
+
+def _is_in_an_export(file: Path, beneath: Path) -> bool:
+    """Tell whether a file belongs to the code of an export that lies somewhere beneath a folder."""
+    return any(is_exported_code(folder) and folder.parent.is_relative_to(beneath) for folder in file.parents)
 
 
 def _glob_covers(pattern: list[str], path: list[str]) -> bool:

@@ -6,11 +6,18 @@ import pytest
 from mlflow import MlflowClient
 
 import orchestrator
+from tests.support import in_process, piped
 from tests.support.hosts import RAY
 from tests.support.project import Project
 from tests.support.servers import ROOT, wait_for
 
-pytestmark = pytest.mark.skipif(not os.environ.get("SWEEP_TEST_NODES"), reason="run `make test-nodes`")
+READER = """
+import helper
+
+def main(params, trial):
+    loss = helper.offset() + params["x"]
+    trial.report({"loss": loss}, save=lambda folder: (folder / "model.txt").write_text(str(loss)))
+"""
 FUNCTION = """
 import os, time, helper, orchestrator
 
@@ -26,6 +33,32 @@ def main(params, trial):
 """
 
 
+def test_a_result_outlives_its_job(job_head, folder):
+    project = Project(folder.folder / "project")
+    store = folder.folder / "store"
+    project.function(READER, space={"params.x": [0, 1]}, store=str(store), limits={"concurrency": 1})
+    project.write("helper.py", "def offset(): return int(open('data/offset.txt').read())")
+    project.write("data/offset.txt", "10")
+    assert "0 reused, 0 continued, 0 retried, 2 new" in job_head.submit(project.folder, "run", "sweep.yaml").out
+
+    project.write("README.md", "With this file, Ray unpacks the folder at another path.")
+    assert "2 reused, 0 continued, 0 retried, 0 new" in job_head.submit(project.folder, "run", "sweep.yaml").out
+    for gone in (project.folder, *job_head.working_folders):
+        shutil.rmtree(gone)
+
+    results = in_process.sweep("results", store / "sweep", "--json")
+    assert [(trial["score"], trial["stale"]) for trial in results.trials] == [(10, False), (11, False)]
+    assert results.json["warnings"] == []
+    assert "will not reproduce" not in in_process.sweep("export", store / "sweep", "--to", "winner").err
+    moved = (folder.folder / "winner").rename(folder.folder / "moved")
+    assert (moved / "model.txt").read_text() == "10"
+    again, _ = piped.run_chain(folder.folder, moved / "spec.yaml")
+    assert again.status == 0
+    assert again.results.best == results.json["best"]
+    assert again.results.score(again.results.ranking.best.losses) == 10
+
+
+@pytest.mark.skipif(not os.environ.get("SWEEP_TEST_NODES"), reason="run `make test-nodes`")
 def test_a_job_is_stopped_and_submitted_again(network):
     head = network.add()
     head.start_ray("--head", "--num-cpus=1", "--metrics-export-port=8080")

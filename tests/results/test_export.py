@@ -169,7 +169,7 @@ def test_weights_that_are_gone_and_code_that_has_changed(tmp_path):
     assert not (tmp_path / "out").exists()
     (tmp_path / "train.py").write_text("def main(params, trial): return 'something else'\n")
     with pytest.raises(SpecError, match="content of function has changed"):
-        Export(results.outcome, tmp_path / "out").retraining_spec(SweepStore(str(tmp_path), "again"))
+        Export(results.outcome, tmp_path / "out").retraining_spec(SweepStore(str(tmp_path), "again"), tmp_path)
     assert "content of function has changed" in exported(results, tmp_path / "out", weights=False)[1]
 
 
