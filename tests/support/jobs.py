@@ -53,7 +53,7 @@ class JobHead:
 
 @contextlib.contextmanager
 def job_head(cpus=2):
-    """Its jobs have this process's environment. Their home folder is thrown away, so give them an absolute `store`."""
+    """Its jobs have this process's environment. Give them an absolute `store`, or it lies in the real home."""
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": uuid.uuid4().hex}
     with mock.patch.dict(os.environ, token):
         embedded = EmbeddedCluster(dashboard=True, resources={"CPU": cpus, "GPU": 0})
