@@ -56,6 +56,11 @@ class Results(JsonDocument):
         """The mean rank and the wins of each method over the blocks, the best first. It is empty without `blocks`."""
         return cast(list[MethodRow], self._document.get("methods", []))
 
+    @property
+    def git(self) -> documents.GitFacts | None:
+        """The commit from which the best trial ran, and whether the tree was dirty. It is None if git showed none."""
+        return cast(documents.GitFacts | None, self._document.get("git"))
+
     @cached_property
     def warnings(self) -> list[str]:
         """What should be known before the winner is trusted."""

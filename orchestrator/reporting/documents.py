@@ -111,6 +111,13 @@ class DiskTotals(TypedDict):
     fork_bytes: int
 
 
+class GitFacts(TypedDict):
+    """The commit from which the first trial of the ranking ran."""
+
+    commit: str
+    dirty: bool  # some tracked file differed from it
+
+
 def results_document(outcome: SweepOutcome) -> dict[str, object]:
     """Return the document that `sweep results --json` and `sweep run --json` print."""
     document: dict[str, object] = {
@@ -121,8 +128,6 @@ def results_document(outcome: SweepOutcome) -> dict[str, object]:
         "disk": disk_totals(outcome),
         "trials": trial_rows(outcome),
     }
-    if outcome.checkout:
-        document["git"] = {"commit": outcome.checkout.commit, "dirty": outcome.checkout.is_dirty}
     if outcome.spec.get("proxy") or outcome.proxies:
         document["proxies"] = proxy_rows(outcome)
     if outcome.replicates:
@@ -138,6 +143,8 @@ def results_document(outcome: SweepOutcome) -> dict[str, object]:
     if outcome.blocks:
         document["blocks"] = json_safe([answer_documents.answer_row(block) for block in analysis.within_blocks])
         document["methods"] = json_safe(answer_documents.method_rows(analysis))
+    if outcome.checkout:
+        document["git"] = GitFacts(commit=outcome.checkout.commit, dirty=outcome.checkout.is_dirty)
     return document
 
 

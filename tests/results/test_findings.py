@@ -191,7 +191,7 @@ def test_a_sweep_without_trials_still_shows(tmp_path):
 def test_results_are_a_mapping_of_the_json_fields(tmp_path):
     results = made(tmp_path, lambda p, seed: p["x"] + seed, space={"params.x": [1, 2]}, seeds=2)
     assert "best" in results and "pareto" not in results
-    fields = ["name", "best", "warnings", "compute", "disk", "trials", "groups", "answer", "cells"]
+    fields = ["name", "best", "warnings", "compute", "disk", "trials", "groups", "answer", "cells", "git"]
     assert list(results) == list(results.keys()) == fields
     assert dict(results) == results.to_json() == {key: getattr(results, key) for key in results}
 

@@ -16,7 +16,7 @@ from orchestrator.driver import project_files
 from orchestrator.driver.secret_files import may_hold_secret
 from orchestrator.spec import loading
 from orchestrator.spec.project_folder import uploaded_folder
-from tests.support import piped
+from tests.support import piped, samples
 from tests.support.in_process import sweep
 from tests.support.project import Project
 
@@ -134,6 +134,19 @@ def test_a_script_with_a_config_file_and_an_evaluation_runs_from_an_s3_address(s
     sweep("export", f"{s3}/sweep", "--to", "out")
     assert str(tmp_path) not in (tmp_path / "out/spec.yaml").read_text()
     assert best_score(run(tmp_path, "out/spec.yaml")) == 116
+
+
+def test_a_built_in_recipe_is_refitted_on_the_data_of_its_job(source, tmp_path):
+    keys = samples.classify(source.folder) | {"tracking": False, "data": {"train": "train.csv"}}
+    keys["model"]["name"] = "bert"
+    source.write("sweep.yaml", keys)
+    winner = run_as_job(source).best
+    shutil.rmtree(source.folder)
+    sweep("export", "store/sweep", "--to", "out")
+    assert files_in(tmp_path / "out/code") == ["bert/config.json", "bert/vocab.txt", "train.csv"]
+    assert loading.load(tmp_path / "out/spec.yaml").cells[0].first.id == winner
+    sweep("export", "store/sweep", "--to", "whole", "--refit")
+    assert (tmp_path / "whole/model.safetensors").read_bytes() != (tmp_path / "out/model.safetensors").read_bytes()
 
 
 def test_secrets_stay_out_of_the_store(source, tmp_path):

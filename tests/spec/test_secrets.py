@@ -129,7 +129,7 @@ def test_what_a_trial_puts_into_its_own_environment_stays_hidden(folder):
         def main(params, trial):
             for file in (".env", "code/.env", "specs/.env"):
                 print("loaded", *dotenv.dotenv_values(file).values())
-            os.environ["VAULT_TOKEN"] = "made-up-" + str(3 + 3)
+            os.environ["VAULT_TOKEN"] = "-".join(["made", "up", "6"])  # the store keeps this code
             raise RuntimeError("refused " + os.environ["VAULT_TOKEN"])
     """
     folder.write("code/train.py", train)
