@@ -12,9 +12,11 @@ from tests.support.project import Project
 from tests.support.servers import ROOT, wait_for
 
 READER = """
-import helper
+import os, helper
 
 def main(params, trial):
+    print("output", params["x"])
+    os.write(2, b"error %d\\n" % params["x"])
     loss = helper.offset() + params["x"]
     trial.report({"loss": loss}, save=lambda folder: (folder / "model.txt").write_text(str(loss)))
 """
@@ -33,6 +35,21 @@ def main(params, trial):
 """
 
 
+def assert_only_trials_are_listed_each_with_its_log(job_head, trials):
+    def listed():
+        return job_head.api("/api/v0/tasks")["data"]["result"]["result"]
+
+    wait_for(lambda: sum(task["state"] == "FINISHED" for task in listed()) >= len(trials), "the trials' tasks")
+    tasks = {task["name"]: task for task in listed()}
+    names = [f"sweep/{trial['id']} x={x}" for x, trial in enumerate(trials)]
+    assert {name: task["state"] for name, task in tasks.items()} == dict.fromkeys(names, "FINISHED")
+    for x, name in enumerate(names):
+        heading = f"Trial {trials[x]['id']} of sweep, rank 0 of 1: params.x={x}"
+        for suffix in ("out", "err"):
+            log = job_head.text(f"/api/v0/logs/file?task_id={tasks[name]['task_id']}&suffix={suffix}")
+            assert log.splitlines() == [heading, f"output {x}", f"error {x}"]
+
+
 def test_a_result_outlives_its_job(job_head, folder):
     project = Project(folder.folder / "project")
     store = folder.folder / "store"
@@ -40,6 +57,7 @@ def test_a_result_outlives_its_job(job_head, folder):
     project.write("helper.py", "def offset(): return int(open('data/offset.txt').read())")
     project.write("data/offset.txt", "10")
     assert "0 reused, 0 continued, 0 retried, 2 new" in job_head.submit(project.folder, "run", "sweep.yaml").out
+    assert_only_trials_are_listed_each_with_its_log(job_head, orchestrator.results(store / "sweep").trials)
 
     project.write("README.md", "With this file, Ray unpacks the folder at another path.")
     assert "2 reused, 0 continued, 0 retried, 0 new" in job_head.submit(project.folder, "run", "sweep.yaml").out

@@ -41,9 +41,12 @@ class JobHead:
 
     def api(self, path):
         """Gives the dashboard's JSON for a path such as /api/jobs/."""
+        return json.loads(self.text(path))
+
+    def text(self, path):
         headers = {"Authorization": f"Bearer {self.env['RAY_AUTH_TOKEN']}"}
         with urllib.request.urlopen(urllib.request.Request(self.dashboard + path, headers=headers)) as response:
-            return json.load(response)
+            return response.read().decode()
 
     @property
     def working_folders(self):
