@@ -1,21 +1,35 @@
 """Starts the embedded cluster: a Ray head of our own, which `sweep run` uses when it is given no address."""
 
+import contextlib
 import json
 import os
+import select
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypedDict
 
-from orchestrator.core.errors import SweepError
+import psutil
+
+from orchestrator.core.errors import StartInterrupted, SweepError
 
 # Ray reads these when it is imported.
 USAGE_ENV = {"RAY_USAGE_STATS_ENABLED": "0"}
 LOOPBACK_ENV = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", **USAGE_ENV}  # this keeps every address on loopback
 MAX_TEMP_PATH_BYTES = 22  # the paths of Ray's sockets are 81 bytes longer, and macOS allows them 103
+START_TIMEOUT = 600  # seconds. Python starts slowly on a busy machine, or from a network disk
+PATIENT_ENV = {  # Ray's own limits on the steps of its start, which are 30 to 60 s
+    "RAY_gcs_server_port_wait_time_s": str(START_TIMEOUT),
+    "RAY_agent_register_timeout_ms": str(START_TIMEOUT * 1000),
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": str(START_TIMEOUT),
+}
+START_CHECK_EVERY = 0.25  # seconds
+VITAL_PROGRAMS = ("gcs_server", "raylet")
+SHOWN_ERROR_LINES = 3  # a stack follows the cause
 
 
 class HeadOptions(TypedDict):
@@ -26,6 +40,7 @@ class HeadOptions(TypedDict):
     resources: dict[str, float]  # in place of those that Ray would detect
     listen: str | None  # the address at which other nodes can join. Without one, all stays on loopback
     scratch: str  # a private folder, which it removes at its end
+    driver: int  # the id of the process that it must not outlive
 
 
 class HeadInfo(TypedDict):
@@ -55,6 +70,7 @@ class EmbeddedCluster:
             resources=dict(resources or {}),
             listen=listen,
             scratch=self.scratch,
+            driver=os.getpid(),
         )
         ray_variables = USAGE_ENV if listen else LOOPBACK_ENV
         self._process = subprocess.Popen(
@@ -67,15 +83,51 @@ class EmbeddedCluster:
         )
         self._reply: str | None = None
 
-    def wait(self) -> HeadInfo:
-        """Block until the head is up, and return where it can be reached. Raise SweepError if it did not start."""
+    def wait(self, is_interrupted: Callable[[], bool] = lambda: False) -> HeadInfo:
+        """Block until the head is up, and return where it can be reached.
+
+        Raises StartInterrupted as soon as `is_interrupted` says so, and SweepError if the head does not start.
+        """
         if self._reply is None:
-            assert self._process.stdout is not None
-            self._reply = self._process.stdout.readline()
+            self._reply = self._read_reply(is_interrupted)
         reply = json.loads(self._reply) if self._reply else {"error": "its process ended"}
         if "error" in reply:
             raise SweepError(f"The embedded Ray cluster did not start: {reply['error']}")
         return HeadInfo(address=reply["address"], dashboard=reply["dashboard"])
+
+    def _read_reply(self, is_interrupted: Callable[[], bool]) -> str:
+        """Return the head's one line, or an empty text if it has died. Raise an error if the start cannot end well."""
+        assert self._process.stdout is not None
+        deadline = time.monotonic() + START_TIMEOUT
+        while True:
+            readable, _, _ = select.select([self._process.stdout], [], [], START_CHECK_EVERY)
+            if is_interrupted():  # asked first, since Slurm's signal ends the head's processes too
+                raise StartInterrupted("Interrupted while the embedded Ray cluster was starting.")
+            dead_program = self._dead_program()
+            if dead_program:
+                errors = self._first_errors(dead_program)
+                raise SweepError(f"The embedded Ray cluster did not start: its {dead_program} ended.{errors}")
+            if readable:
+                return self._process.stdout.readline()
+            if time.monotonic() > deadline:
+                raise SweepError(
+                    f"The embedded Ray cluster did not start within {START_TIMEOUT} s. The machine is overloaded, or "
+                    "Python's disk is very slow. The same command continues."
+                )
+
+    def _dead_program(self) -> str | None:
+        """Return the name of one of Ray's vital programs that has ended, or None. Ray would go on waiting for it."""
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(self._process.pid).children(recursive=True):
+                if process.status() == psutil.STATUS_ZOMBIE and process.name() in VITAL_PROGRAMS:
+                    return str(process.name())
+        return None
+
+    def _first_errors(self, program: str) -> str:
+        """Return the first lines of what a program has said on standard error, each after a line break."""
+        files = Path(self.scratch).glob(f"*/session_latest/logs/{program}.err")
+        lines = [line for file in files for line in file.read_text(errors="replace").splitlines()]
+        return "".join(f"\n{line}" for line in lines[:SHOWN_ERROR_LINES])
 
     def close(self) -> None:
         """End the cluster, and wait until all its processes are gone."""

@@ -1,6 +1,7 @@
 """This program holds the embedded cluster, and ends all of it when its standard input closes.
 
-It takes HeadOptions as JSON in its one argument, and prints one line of JSON: a HeadInfo, or an `error`.
+It takes HeadOptions as JSON in its one argument, and prints one line of JSON: a HeadInfo, or an `error`. Ray is started
+by a fork, so that the first process is free to end it at any moment, also while that start hangs.
 """
 
 import contextlib
@@ -8,23 +9,25 @@ import json
 import logging
 import os
 import secrets
+import select
 import shutil
 import signal
 import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 import psutil
 
 from orchestrator.cluster import hooks
-from orchestrator.cluster.embedded import HeadInfo, HeadOptions
+from orchestrator.cluster.embedded import PATIENT_ENV, HeadInfo, HeadOptions
 from orchestrator.cluster.hooks import forkserver
 from orchestrator.core.platforms import adopt_orphans
 
 STDOUT = 1
 STDERR = 2
+PARENT_CHECK_EVERY = 1.0  # seconds
 
 
 def hide_home(scratch: Path) -> None:
@@ -67,6 +70,8 @@ def allotted_cpus() -> int | None:
 
 def _set_default_variables(options: HeadOptions) -> None:
     """Set the environment variables that suit a cluster for one sweep, unless the user has set them."""
+    for name, value in PATIENT_ENV.items():
+        os.environ.setdefault(name, value)
     os.environ.setdefault("RAY_enable_worker_prestart", "0")
     os.environ.setdefault("RAY_prestart_worker_first_driver", "0")
     os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, any other program would starve the trials
@@ -94,6 +99,7 @@ def start_cluster(options: HeadOptions, scratch: Path) -> HeadInfo:
     from orchestrator.cluster.hooks import patches
 
     patches.start_workers_as_forks()
+    patches.wait_for_slow_node()
     patches.skip_unused_services(options["dashboard"])
     hide_home(scratch)
     custom_resources = dict(options["resources"])
@@ -140,8 +146,30 @@ def _reap_children() -> None:
             ended_pid, _ = os.waitpid(-1, os.WNOHANG)
 
 
+def _start_and_reply(options: HeadOptions, scratch: Path, pipe_to_driver: TextIO) -> None:
+    """Start the cluster, and tell the driver how that went."""
+    reply: Mapping[str, object]
+    try:
+        reply = start_cluster(options, scratch)
+    except Exception as error:
+        reply = {"error": f"{type(error).__name__}: {error}"}
+    with contextlib.suppress(OSError):
+        print(json.dumps(reply), file=pipe_to_driver, flush=True)
+
+
+def _wait_for_end(parent: int) -> None:
+    """Block until the standard input closes, or the parent process has died.
+
+    The second matters where the driver has forks of its own, which keep its end of the pipe open.
+    """
+    while os.getppid() == parent:
+        closed, _, _ = select.select([sys.stdin], [], [], PARENT_CHECK_EVERY)
+        if closed:
+            return
+
+
 def main() -> None:
-    """Start the cluster, tell the driver how that went, and end the cluster once the driver has gone."""
+    """Have a fork start the cluster, and end the cluster once the driver has gone."""
     adopt_orphans()  # a process whose parent dies becomes our child, and so is also killed at the end
     options: HeadOptions = json.loads(sys.argv[1])
     scratch = Path(options["scratch"])
@@ -149,15 +177,15 @@ def main() -> None:
     log_file = os.open(scratch / "head.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log_file, STDOUT)
     os.dup2(log_file, STDERR)
-    reply: Mapping[str, object]
-    try:
-        reply = start_cluster(options, scratch)
-    except Exception as error:
-        reply = {"error": f"{type(error).__name__}: {error}"}
+    first_process = os.getpid()
+    if os.fork() == 0:
+        _start_and_reply(options, scratch, pipe_to_driver)
+        parent = first_process
+    else:
+        pipe_to_driver.close()  # so that the driver reads the pipe's end if the fork dies
+        parent = options["driver"]
     signal.signal(signal.SIGTERM, lambda *_: None)  # the driver decides when the cluster goes
-    with contextlib.suppress(OSError):
-        print(json.dumps(reply), file=pipe_to_driver, flush=True)
-        sys.stdin.read()  # this blocks until the driver closes the pipe or dies
+    _wait_for_end(parent)
     kill_children_and_exit(scratch)
 
 

@@ -222,7 +222,7 @@ class _Session:
         hooks.warn_of_missing_names()
         address = self._address
         if embedded:
-            head = embedded.wait()
+            head = embedded.wait(is_interrupted=lambda: self._driver.interrupts() > 0)
             address = head["address"]
             if head["dashboard"]:
                 log.info(f"Ray dashboard: http://{head['dashboard']}")

@@ -11,6 +11,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from orchestrator.cluster import head
+from orchestrator.cluster.embedded import PATIENT_ENV
 from orchestrator.core.platforms import adopt_orphans
 
 
@@ -45,10 +46,10 @@ def main(head_address: str, scratch: Path) -> None:
         "--dashboard-agent-listen-port=0",
     ]
     ray_process = subprocess.Popen(
-        [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *options],
+        [sys.executable, "-m", "orchestrator.cluster.hooks.ray_command", "start", "--block", *options],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
-        env={"RAY_worker_niceness": "0", **os.environ},
+        env={"RAY_worker_niceness": "0", **PATIENT_ENV, **os.environ},
     )
     signal.signal(signal.SIGTERM, lambda *_: None)  # the driver decides when the cluster goes
     threads = ThreadPoolExecutor(2)

@@ -56,6 +56,10 @@ class StoreDamaged(StoreError):
         return f"The store is damaged: {self.what}. To go on with all that is whole: {command}"
 
 
+class StartInterrupted(SweepError):
+    """A signal has come while the cluster was starting, so nothing ran."""
+
+
 class ClusterLost(SweepError):
     """Ray itself has failed under the sweep."""
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from orchestrator.chains.progress import is_complete
 from orchestrator.chains.stage import Stage
-from orchestrator.core.errors import SpecError, StoreDamaged, StoreError
+from orchestrator.core.errors import SpecError, StartInterrupted, StoreDamaged, StoreError
 from orchestrator.core.records import RunEnd
 from orchestrator.driver.code_keeping import CodeKeeper
 from orchestrator.driver.coordinator import Coordinator
@@ -110,6 +110,8 @@ def run(
                 trackers.start()  # now, so that a short sweep does not wait for their imports at its end
                 with connect(driver) as cluster:
                     slot_seconds = driver.run(cluster, functools.partial(_show_progress, progress, signals))
+        except StartInterrupted:
+            log.debug("A signal has ended the start of the cluster.")
         except StoreError as error:
             coordinator.failure = _describe_store_error(error)
         except SpecError:

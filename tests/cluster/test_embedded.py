@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 import uuid
 
 import psutil
@@ -53,6 +54,81 @@ def test_it_listens_on_loopback_and_leaves_no_process(folder, ending):
         wait_for(lambda: not left(), "the cluster to end")
     assert not os.path.exists(temporary)
     assert left() == [] and "Traceback" not in finished.err and "raylet" not in finished.out + finished.err
+
+
+# In every Python. It holds up those whose command line has a word, as a busy machine would.
+HOLDS_UP = """
+import os, sys, time
+
+if {word!r} in " ".join(sys.orig_argv) and os.environ.get("SWEEP_TEST_MARK"):
+    open({folder!r} + "/held", "w").close()
+    time.sleep({seconds})
+"""
+# It makes the start hang in the head itself.
+HANGS = """
+import sys, time
+
+def hang(event, arguments):
+    if event == "subprocess.Popen" and "raylet/raylet" in arguments[0]:
+        open({folder!r} + "/held", "w").close()
+        time.sleep(600)
+
+sys.addaudithook(hang)
+"""
+
+
+def start_with(folder, site, **values):
+    folder.write("site/sitecustomize.py", site.format(folder=str(folder.folder), **values))
+    folder.env |= {"SWEEP_TEST_MARK": uuid.uuid4().hex, "PYTHONPATH": f"{folder.folder / 'site'}:{ROOT}"}
+    folder.function("def main(params): return 1")
+    driver = folder.start("run", "sweep.yaml", "--json")
+    wait_for((folder.folder / "held").exists, "the start")
+    return driver
+
+
+def alive(folder):
+    return [x for x in marked(folder.env["SWEEP_TEST_MARK"]) if x.is_running() and x.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_a_start_that_hangs_ends_with_its_driver(folder, ending):
+    driver = start_with(folder, HANGS)
+    driver.send_signal(ending)
+    wait_for(lambda: not alive(folder), "the cluster to end", seconds=30)
+    finished = folder.finish(driver, 143 if ending == signal.SIGTERM else -ending)
+    assert "Traceback" not in finished.err
+    assert ending == signal.SIGKILL or "Interrupted. The same command continues." in finished.err
+
+
+@pytest.mark.long
+def test_agents_that_take_longer_than_ray_would_wait(folder):
+    driver = start_with(folder, HOLDS_UP, word="/agent", seconds=40)
+    assert folder.finish(driver).trials[0]["score"] == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["gcs_server", "raylet"])
+@pytest.mark.parametrize("fate", ["slow", "dead"])
+def test_a_slow_part_of_ray_is_waited_for_and_a_dead_one_named(folder, name, fate):
+    driver = start_with(folder, HOLDS_UP, word="cluster.head", seconds=0)
+    while not (found := [x for x in psutil.Process(driver.pid).children(recursive=True) if named(x, name)]):
+        assert driver.poll() is None
+    if fate == "dead":
+        found[0].kill()
+        assert f"did not start: its {name} ended" in folder.finish(driver, 1).err
+    else:
+        found[0].suspend()
+        time.sleep(40)
+        found[0].resume()
+        assert folder.finish(driver).trials[0]["score"] == 1
+    assert not alive(folder)
+
+
+def named(process, name):
+    try:
+        return process.name() == name
+    except psutil.Error:
+        return False
 
 
 @pytest.mark.parametrize(("name", "said"), [("raylet", "(the raylet) has died"), ("gcs_server", "(the GCS) has died")])

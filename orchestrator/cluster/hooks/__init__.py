@@ -119,6 +119,15 @@ SESSIONS = Hook(
     ),
     tried_on_any_version=True,
 )
+SLOW_START = Hook(
+    benefit="a cluster of its own that starts on a busy machine too",
+    needs=(
+        "ray._private.node:Node.start_ray_processes",
+        "ray._private.services:get_node",
+        "ray._raylet:persist_port",
+        "ray._raylet:DASHBOARD_AGENT_LISTEN_PORT_NAME",
+    ),
+)
 FEWER_ACTORS = Hook(
     benefit="three fewer processes on the head for each slot, and a quicker end",
     needs=(

@@ -5,23 +5,28 @@ That is why the classes are defined inside functions. Ray pickles such classes b
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import psutil
 import ray
 from ray.actor import ActorHandle
 
 from orchestrator.cluster import hooks
+from orchestrator.cluster.agent_ports import reserve_agent_ports
 from orchestrator.cluster.hooks import task_events
 
 if TYPE_CHECKING:
+    from ray._private.node import Node
     from ray.train import RunConfig, ScalingConfig
     from ray.train.v2._internal.execution.worker_group import WorkerGroup
     from ray.tune.execution.tune_controller import TuneController
 
 UNUSED_TRAIN_CALLBACKS = ("PlacementGroupCleanerCallback", "DatasetsCallback")  # each would start an actor
 MAX_TUNE_TRIALS = 200  # when Tune holds more trials than this, the finished ones are dropped
+NODE_CHECK_EVERY = 0.05  # seconds
 
 
 def trainer_class(register_controller: Callable[[ActorHandle], object]) -> type:
@@ -183,6 +188,41 @@ def start_workers_as_forks() -> None:
     ray_launcher = Path(ray.__file__).parent / "_private" / "workers" / constants.SETUP_WORKER_FILENAME
     os.environ["SWEEP_RAY_LAUNCHER"] = str(ray_launcher)
     constants.SETUP_WORKER_FILENAME = str(Path(__file__).with_name("launcher.py"))
+
+
+def wait_for_slow_node() -> None:
+    """Make Ray wait for the node that this process starts, for as long as its raylet lives.
+
+    Ray gives the node 30 s and its agents 15 s, and has no setting for either.
+    """
+    if not hooks.SLOW_START.on:
+        return
+    start_processes = ray._private.node.Node.start_ray_processes
+
+    def start_and_wait(node: "Node") -> None:
+        ports = reserve_agent_ports(node.node_ip_address)
+        node._ray_params.update(**ports._asdict())
+        # Ray does not pass this one on to the raylet, which looks for it in a file.
+        port_name = ray._raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME
+        ray._raylet.persist_port(
+            node.get_session_dir_path(), node.node_id, port_name, ports.dashboard_agent_listen_port
+        )
+        start_processes(node)
+        raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+        while not _has_registered(node):
+            if raylet.status() == psutil.STATUS_ZOMBIE:
+                raise RuntimeError("The raylet has ended.")
+            time.sleep(NODE_CHECK_EVERY)
+
+    ray._private.node.Node.start_ray_processes = start_and_wait
+
+
+def _has_registered(node: "Node") -> bool:
+    try:
+        ray._private.services.get_node(node.gcs_address, node.node_id)
+    except RuntimeError:
+        return False
+    return True
 
 
 def skip_unused_services(dashboard: bool) -> None:
