@@ -13,20 +13,18 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from orchestrator.chains.chain import Chain
 from orchestrator.cluster import launch, slurm_node
-from orchestrator.cluster.embedded import USAGE_ENV, EmbeddedCluster
+from orchestrator.cluster.embedded import START_TIMEOUT, USAGE_ENV, EmbeddedCluster
+from orchestrator.cluster.slurm_progress import SavedWork, obstacle_to_another_job
 from orchestrator.cluster.slurm_time import SECONDS_PER_DAY, parse_duration
-from orchestrator.core.errors import SweepError
-from orchestrator.core.trial_record import ENDED
-from orchestrator.store.sweeps import SweepStore
+from orchestrator.core.errors import StartInterrupted, SweepError
 
-JOIN_TIMEOUT = 600.0  # seconds. Python starts slowly from a busy network disk
 FINAL_MARGIN = 15.0  # seconds before the time limit. A job that reaches the limit is not requeued
 SIGNAL_STATUS_BASE = 128  # as in a shell, the status after a signal is this plus the signal's number
-ENDED_STEP = -1  # `saved_work` gives this in place of a step, for a trial that has ended
+TERMINATED = SIGNAL_STATUS_BASE + signal.SIGTERM
 WHOLE_NODE_OPTIONS = ["--nodes=1", "--ntasks=1", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
 # With these variables, srun would give a node's Ray only one task's share of the node.
 PER_TASK_VARIABLE = re.compile(r"(SLURM|SRUN)_(NTASKS|NPROCS|GPUS|GPU_BIND|CPU_BIND|CPUS_PER|TRES_)")
@@ -45,48 +43,43 @@ def main(command: str, arguments: list[str]) -> int:
         raise SweepError(f"This script takes `doctor` or no argument, not {command}.")
     limit_is_near = threading.Event()
     signal.signal(signal.SIGUSR1, lambda *_: limit_is_near.set())
-    signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm sends it to the driver too, which pauses
+    is_cancelled = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: is_cancelled.set())  # Slurm sends it to the driver too, which pauses
+
+    def is_interrupted() -> bool:
+        return limit_is_near.is_set() or is_cancelled.is_set()
 
     chain = Chain(arguments[0], arguments[1:])
-    work_before = {store: saved_work(store) for store in chain.stores().values()}
+    stores = list(chain.stores().values())
+    work_before = SavedWork.read(stores, job_id)
     preload = launch.preload_for(chain)
-    with _ray_on_allocation(int(os.environ["SLURM_JOB_NUM_NODES"]), preload, limit_is_near) as address:
-        status = _run_driver([command, f"--address={address}", "--", *arguments], job_id, limit_is_near)
+    try:
+        with _ray_on_allocation(int(os.environ["SLURM_JOB_NUM_NODES"]), preload, is_interrupted) as address:
+            status = _run_driver([command, f"--address={address}", "--", *arguments], job_id, limit_is_near)
+    except StartInterrupted as interruption:
+        _say(str(interruption))
+        status = TERMINATED
 
-    was_paused_for_limit = limit_is_near.is_set() and status == SIGNAL_STATUS_BASE + signal.SIGTERM
+    was_paused_for_limit = limit_is_near.is_set() and status == TERMINATED
     if command != "run" or not was_paused_for_limit:
         return status
-    _requeue(job_id, made_progress=any(saved_work(store) > before for store, before in work_before.items()))
+    _requeue(job_id, obstacle_to_another_job(work_before, SavedWork.read(stores, job_id)))
     return 0
 
 
-def saved_work(store: SweepStore) -> set[tuple[str, int]]:
-    """Return what a next job would not do again, as pairs of a trial's id and its saved step or ENDED_STEP."""
-    work = set()
-    for trial in store.history().trials.values():
-        if trial.state in ENDED:
-            work.add((trial.id, ENDED_STEP))
-        if trial.resume_point:
-            work.add((trial.id, trial.resume_point.step))
-    return work
-
-
-def _requeue(job_id: str, made_progress: bool) -> None:
-    """Have Slurm run this job again. Raise SweepError if it refuses, or if another job would get no further."""
-    # The first job may have spent all its time on preparing data, which is kept.
+def _requeue(job_id: str, obstacle: str | None) -> None:
+    """Have Slurm run this job again. Raise SweepError if it refuses, or if something keeps jobs from getting on."""
+    # The first job may have spent all its time on downloads, which are kept outside the store.
     is_first_job = os.environ.get("SLURM_RESTART_COUNT", "0") == "0"
-    if not made_progress and not is_first_job:
-        raise SweepError(
-            "No trial ended or saved in this job, so another would get no further, and it is not requeued. "
-            "Raise --time, or have the trials save checkpoints."
-        )
+    if obstacle and not is_first_job:
+        raise SweepError(f"Job {job_id} is not requeued, since another would get no further. {obstacle}")
     _say(f"Job {job_id} is requeued, and will go on from the store.")
     if subprocess.run(["scontrol", "requeue", job_id]).returncode != 0:
         raise SweepError("Slurm did not requeue the job. Give the same script to sbatch again.")
 
 
 @contextlib.contextmanager
-def _ray_on_allocation(node_count: int, preload: list[str], limit_is_near: threading.Event) -> Iterator[str]:
+def _ray_on_allocation(node_count: int, preload: list[str], is_interrupted: Callable[[], bool]) -> Iterator[str]:
     """Run Ray on all nodes of the job, and yield the head's address.
 
     For a job with one node, this starts nothing and yields `launch.EMBEDDED`, so the sweep starts its own cluster.
@@ -98,7 +91,7 @@ def _ray_on_allocation(node_count: int, preload: list[str], limit_is_near: threa
     os.environ.update(SWEEP_HOME=os.path.expanduser("~"))
     with contextlib.ExitStack() as stack:
         head = stack.enter_context(contextlib.closing(EmbeddedCluster(preload, listen=slurm_node.address())))
-        address = head.wait()["address"]
+        address = head.wait(is_interrupted)["address"]
         steps = []
         for node, gpus in _allotted_gpus().items():
             if node != os.environ["SLURMD_NODENAME"]:
@@ -107,7 +100,7 @@ def _ray_on_allocation(node_count: int, preload: list[str], limit_is_near: threa
         for step in steps:
             assert step.stdin is not None
             stack.callback(step.stdin.close)
-        _wait_for_nodes(address, steps, limit_is_near)
+        _wait_for_nodes(address, steps, is_interrupted)
         yield address
 
 
@@ -137,16 +130,18 @@ def _scontrol_show(entity: str, name: str) -> str:
     return subprocess.run(["scontrol", "--details", "show", entity, name], stdout=subprocess.PIPE, text=True).stdout
 
 
-def _wait_for_nodes(address: str, steps: "list[subprocess.Popen[bytes]]", limit_is_near: threading.Event) -> None:
-    """Wait until every step's node has joined Ray, or the time limit is near. Raise SweepError if one does not come."""
+def _wait_for_nodes(address: str, steps: "list[subprocess.Popen[bytes]]", is_interrupted: Callable[[], bool]) -> None:
+    """Wait until every step's node has joined Ray. Raise SweepError if one does not come, or StartInterrupted."""
     from orchestrator.cluster import connection, nodes
 
     expected = 1 + len(steps)
-    deadline = time.monotonic() + JOIN_TIMEOUT
+    deadline = time.monotonic() + START_TIMEOUT
     with connection.connected(address):
         while True:
             joined = len(nodes.live_nodes())
-            if joined >= expected or limit_is_near.wait(0.5):
+            if is_interrupted():
+                raise StartInterrupted(f"Interrupted when {joined} of {expected} nodes had joined Ray.")
+            if joined >= expected:
                 break
             a_step_has_ended = any(step.poll() is not None for step in steps)
             if a_step_has_ended or time.monotonic() > deadline:
@@ -154,6 +149,7 @@ def _wait_for_nodes(address: str, steps: "list[subprocess.Popen[bytes]]", limit_
                     f"Only {joined} of {expected} nodes have joined Ray at {address}. Each must see {sys.executable}, "
                     "and reach the others on any port."
                 )
+            time.sleep(0.5)
         _say(f"Ray {nodes.capacity(fixed=True)}.")
 
 

@@ -21,7 +21,7 @@ from orchestrator.core.errors import SpecError
 from orchestrator.core.values import digest
 from orchestrator.store.backends.disk import disk_errors, files_under
 from orchestrator.store.backends.protocol import Files
-from orchestrator.store.claim import Claim
+from orchestrator.store.claim import Claim, last_slurm_job
 from orchestrator.store.digests import machine_cache
 
 ROOT = ".cache"
@@ -65,6 +65,10 @@ class SharedCache:
     def has(self, key: str) -> bool:
         """Tell whether the store holds a complete entry for the key."""
         return self.files.read(_manifest_name(key)) is not None
+
+    def keys_built_in_slurm_job(self, job_id: str) -> list[str]:
+        """Return the keys of the entries that a Slurm job was the last to build, whether or not it finished them."""
+        return [key for key in self.files.folders(ROOT) if last_slurm_job(self.files, _claims_folder(key)) == job_id]
 
     def entry(self, key: str, build: Callable[[Path], None]) -> Path:
         """Return a local folder with the entry's files. The first caller lets `build` fill it, while others wait."""
@@ -140,7 +144,7 @@ class SharedCache:
         """
         while True:
             try:
-                claim = Claim(self.files, f"{ROOT}/{key}/claims", quiet=True)
+                claim = Claim(self.files, _claims_folder(key), quiet=True)
                 break
             except SpecError:  # another builder is alive
                 time.sleep(CLAIM_RETRY_SECONDS)
@@ -171,6 +175,10 @@ def _try_to_lock(descriptor: int) -> bool:
     except OSError:
         return False
     return True
+
+
+def _claims_folder(key: str) -> str:
+    return f"{ROOT}/{key}/claims"
 
 
 def _manifest_name(key: str) -> str:

@@ -37,6 +37,7 @@ class Holder(TypedDict, total=False):
     host: str
     space: str  # tells apart containers with the same host name, in which a process id means different processes
     pid: int
+    slurm_job: str  # the id of the Slurm job that the process belongs to, or ""
     since: float
     beat: float  # the time of the latest heartbeat
     released: bool
@@ -60,6 +61,12 @@ def was_ever_held(files: Files, folder: str) -> bool:
     """Tell whether the folder's latest claim is one that a driver wrote."""
     _, holder = _latest_claim(files, folder)
     return holder.keys() >= {"host", "pid", "beat"}
+
+
+def last_slurm_job(files: Files, folder: str) -> str:
+    """Return the id of the Slurm job that has held the folder's latest claim, or an empty text if none has."""
+    _, holder = _latest_claim(files, folder)
+    return holder.get("slurm_job", "")
 
 
 class Claim:
@@ -151,7 +158,8 @@ def _this_process() -> Holder:
     space = ""
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot_id:
         space = boot_id.read().strip() + os.readlink("/proc/self/ns/pid")
-    return {"host": socket.gethostname(), "space": space, "pid": os.getpid()}
+    slurm_job = os.environ.get("SLURM_JOB_ID", "")
+    return {"host": socket.gethostname(), "space": space, "pid": os.getpid(), "slurm_job": slurm_job}
 
 
 def _is_known_to_be_gone(holder: Holder) -> bool:

@@ -69,3 +69,13 @@ class Parts:
                     yield pickle.load(file)
         except (FileNotFoundError, EOFError, pickle.UnpicklingError):
             return
+
+
+def last_stored_parts(files: Files, folder: str) -> dict[str, int]:
+    """Return the number of the chunk with which each pass's last stored part begins. `folder` holds the passes."""
+    last_parts = {}
+    for pass_name in files.folders(folder):
+        numbers = [int(name) for name in files.folders(f"{folder}/{pass_name}") if name.isdecimal()]
+        if numbers:
+            last_parts[pass_name] = max(numbers)
+    return last_parts

@@ -134,6 +134,33 @@ def test_a_sweep_outlives_its_time_limit(submit, tmp_path, nodes):
 
 @real
 @pytest.mark.timeout(1000)
+def test_one_long_trial_ends_by_itself_after_four_jobs(submit, tmp_path):
+    (project := Project(tmp_path / "project")).folder.mkdir()
+    source = """
+    import os, time
+
+    def main(params, trial):
+        job = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        step = int((trial.checkpoint / "step").read_text()) if trial.checkpoint else 0
+        while True:  # only the fourth job lets it end, however fast the machine is
+            step += 1
+            time.sleep(0.5)
+            print(job, step, file=open("steps", "a"), flush=True)
+            trial.report({"loss": 1 / step}, save=lambda folder: (folder / "step").write_text(str(step)))
+            if job == 3:
+                return
+    """
+    project.function(source)
+    facts, output = submit(project, "--time=2", "--signal=B:USR1@30")
+    assert (facts["JobState"], facts["ExitCode"], facts["Restarts"]) == ("COMPLETED", "0:0", "3"), output
+    jobs, steps = zip(*(map(int, line.split()) for line in project.lines("steps")), strict=True)
+    assert set(jobs) == {0, 1, 2, 3} and steps == tuple(range(1, len(steps) + 1))
+    (trial,) = project.sweep("results", "sweep.yaml", "--json").trials
+    assert (trial["state"], trial["attempts"]) == ("completed", 4)
+
+
+@real
+@pytest.mark.timeout(1000)
 def test_a_job_that_gets_no_further_is_not_requeued_for_ever(submit, tmp_path):
     (project := Project(tmp_path / "project")).folder.mkdir()
     project.function("import time\ndef main(params, trial): time.sleep(600)")
