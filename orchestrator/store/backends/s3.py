@@ -10,22 +10,22 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-import boto3
 import botocore.exceptions
 import tenacity
 import urllib3
 from boto3.exceptions import Boto3Error, RetriesExceededError, S3UploadFailedError
 from botocore.client import BaseClient
-from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from orchestrator.core.errors import StoreDown, StoreError
 from orchestrator.store.backends.disk import disk_errors
+from orchestrator.store.backends.s3_client import shared_client
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 PATIENCE = 20.0  # seconds for which a call is retried by default, which suits a person who waits
+FIRST_CREDENTIALS_PATIENCE = 10.0  # seconds. A machine that has never had any may simply have none
 TRANSFER_THREADS = 8
 MAX_KEYS_PER_DELETE = 1000  # S3's own limit
 CONNECTION_ERRORS = (
@@ -39,17 +39,26 @@ CONNECTION_ERRORS = (
 )
 NOT_IMPLEMENTED = 501  # the one server error that a retry cannot mend
 TRANSIENT_STATUSES = (408, 409, 429)  # beside 5xx. S3 answers 409 to conditional writes that overlap
-TRANSIENT_CODES = ("RequestTimeout", "ExpiredToken", "BadDigest", "IncompleteBody", "InternalError", "SlowDown")
+TRANSIENT_CODES = ("RequestTimeout", "BadDigest", "IncompleteBody", "InternalError", "SlowDown")
+EXPIRY_CODES = ("ExpiredToken", "TokenRefreshRequired")
+# A reply to HEAD has no body, so its code is only its status. An expired token gives 400, and a revoked key 403.
+UNEXPLAINED_400 = "400"
+REJECTED_KEY_CODES = ("InvalidAccessKeyId", "InvalidToken", "SignatureDoesNotMatch", UNEXPLAINED_400, "403")
+MISSING_CREDENTIALS_ERRORS = (
+    botocore.exceptions.NoCredentialsError,
+    # These two come from a file that is being written.
+    botocore.exceptions.PartialCredentialsError,
+    botocore.exceptions.ConfigParseError,
+)
 
 _retrying_threads: set[int] = set()  # the threads whose request, to any bucket, is being retried right now
 
 
-@functools.cache
-def _client(aws_variables: tuple[tuple[str, str], ...]) -> BaseClient:
-    """Return an S3 client, cached by the values of the AWS_ environment variables, which boto3 itself reads."""
-    retries = {} if "AWS_RETRY_MODE" in dict(aws_variables) else {"mode": "standard"}
-    config = Config(retries=retries, connect_timeout=5, read_timeout=30, max_pool_connections=64)
-    return boto3.session.Session().client("s3", config=config)
+def _request_error(error: BaseException) -> BaseException:
+    """Return the error of the request itself, which boto3 wraps in another for an upload."""
+    if isinstance(error, S3UploadFailedError) and error.__context__:
+        return error.__context__
+    return error
 
 
 def _error_code(error: BaseException) -> str:
@@ -59,17 +68,24 @@ def _error_code(error: BaseException) -> str:
     return str(error.response.get("Error", {}).get("Code"))
 
 
-def _is_transient(error: BaseException) -> bool:
-    """Tell whether the same call may succeed if it is tried again."""
+def _blames_credentials(error: BaseException) -> bool:
+    """Tell whether a call might succeed with credentials that are looked up again."""
+    return isinstance(error, MISSING_CREDENTIALS_ERRORS) or _error_code(error) in (*EXPIRY_CODES, *REJECTED_KEY_CODES)
+
+
+def _is_transient(error: BaseException, has_worked: bool) -> bool:
+    """Tell whether an error is an outage to wait out. `has_worked` says that S3 has accepted an earlier request."""
+    if isinstance(error, MISSING_CREDENTIALS_ERRORS):
+        return has_worked
     if isinstance(error, ClientError):
         code = _error_code(error)
+        if code in EXPIRY_CODES or (code == UNEXPLAINED_400 and has_worked):
+            return True
         # botocore gives the status as the code when a reply has no body, and only a reply to HEAD should lack one.
         body_was_cut_off = code.isdecimal() and error.operation_name != "HeadObject"
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         is_server_error = status >= 500 and status != NOT_IMPLEMENTED
         return body_was_cut_off or is_server_error or status in TRANSIENT_STATUSES or code in TRANSIENT_CODES
-    if isinstance(error, S3UploadFailedError) and error.__context__:
-        return _is_transient(error.__context__)
     return isinstance(error, CONNECTION_ERRORS) and not isinstance(error, botocore.exceptions.SSLError)
 
 
@@ -82,8 +98,12 @@ class S3Files:
         self.prefix = prefix.strip("/")
         self.threads = threads or TRANSFER_THREADS
         self.patience = patience or PATIENCE
-        aws_variables = sorted((name, value) for name, value in os.environ.items() if name.startswith("AWS_"))
-        self.client = _client(tuple(aws_variables))
+        self._shared = shared_client()
+
+    @property
+    def client(self) -> BaseClient:
+        """The present client. Each try of a request must ask for it anew."""
+        return self._shared.get()
 
     @property
     def failing(self) -> bool:
@@ -213,21 +233,38 @@ class S3Files:
             _retrying_threads.add(threading.get_ident())
 
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_is_transient),
+            retry=self._prepare_retry,
             wait=tenacity.wait_random_exponential(multiplier=0.2, max=5),
             stop=tenacity.stop_after_delay(self.patience),
             before_sleep=note_retry,
             reraise=True,
         )
         try:
-            return retrying(request)
+            result = retrying(request)
         except (BotoCoreError, Boto3Error, ClientError, *CONNECTION_ERRORS) as error:
-            if _error_code(error) in expected_codes:
-                return None
-            error_class = StoreDown if _is_transient(error) else StoreError
-            raise error_class(f"The store cannot use {self.address(name)}: {error}") from error
+            if _error_code(error) not in expected_codes:
+                is_outage = _is_transient(_request_error(error), self._shared.has_worked)
+                error_class = StoreDown if is_outage else StoreError
+                raise error_class(f"The store cannot use {self.address(name)}: {error}") from error
+            result = None
         finally:
             _retrying_threads.discard(threading.get_ident())
+        self._shared.has_worked = True
+        return result
+
+    def _prepare_retry(self, state: tenacity.RetryCallState) -> bool:
+        """Tell whether a request is worth another try. If its credentials may be at fault, have them looked up anew."""
+        raised = state.outcome.exception() if state.outcome else None
+        if raised is None:
+            return False
+        error = _request_error(raised)
+        if _blames_credentials(error):
+            self._shared.is_outdated = True
+        if _is_transient(error, self._shared.has_worked):
+            return True
+        if isinstance(error, MISSING_CREDENTIALS_ERRORS):
+            return (state.seconds_since_start or 0) < FIRST_CREDENTIALS_PATIENCE
+        return _blames_credentials(error) and state.attempt_number == 1
 
     def _in_parallel(self, transfer: Callable[[str], None], names: Iterable[str]) -> None:
         """Call `transfer` with each name on a pool of threads, and raise the first error."""
@@ -236,7 +273,10 @@ class S3Files:
 
     def _head(self, name: str) -> dict[str, Any] | None:
         """Return an object's metadata, or None if there is no such object."""
-        request = functools.partial(self.client.head_object, Bucket=self.bucket, Key=self._key(name))
+
+        def request() -> dict[str, Any]:
+            return dict(self.client.head_object(Bucket=self.bucket, Key=self._key(name)))
+
         return self._call(name, request, expected_codes=["404", "NoSuchKey"])
 
     def _pages(self, folder: str, **options: str) -> Iterator[dict[str, Any]]:
