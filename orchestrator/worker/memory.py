@@ -1,6 +1,7 @@
 """Frees a finished trial's memory, and notices a worker whose memory grows from trial to trial all the same."""
 
 import gc
+import itertools
 import math
 import sys
 
@@ -8,10 +9,11 @@ import psutil
 
 from orchestrator.trial.worker_cache import memory_in_use
 
-MAX_GROWTH_BYTES = 2**29
-MIN_RISES = 3  # libraries that warm up grow too, but only once or twice
-NOISE_BYTES = 2**20  # a smaller increase is not a rise
-URGENT_SHARE = 0.1  # growth beyond this fraction of the machine's memory is a leak, however few the rises
+LEAK_BYTES = 2**29  # over three equal stretches of trials. Libraries that warm up grow too, but only once or twice
+STRETCHES = 3
+LEVELLING_OFF = 0.9  # growth levels off if a stretch adds less than this share of what the one before it added
+NOISE_BYTES = 2**20  # a smaller increase is no new peak
+URGENT_SHARE = 0.1  # growth beyond this fraction of the machine's memory is too much, whatever its course
 
 
 class GarbageCollector:
@@ -38,10 +40,7 @@ class LeakDetector:
     """Follows the bytes that a worker holds between trials, beyond those that it caches on purpose."""
 
     def __init__(self) -> None:
-        self._after_first_trial: int | None = None
-        self._latest = 0
-        self._at_last_rise = 0
-        self._rises = 0
+        self._after_each_trial: list[int] = []
         self._untrimmed_peak = -math.inf
 
     def measure(self, cached_bytes: int) -> None:
@@ -54,21 +53,31 @@ class LeakDetector:
         # Memory that is handed back must later be faulted in again, so only a new peak is worth trimming for.
         if untrimmed > self._untrimmed_peak + NOISE_BYTES:
             self._untrimmed_peak = untrimmed
-            self._latest = memory_in_use(trim=True) - cached_bytes
+            held = memory_in_use(trim=True) - cached_bytes
         else:
-            self._latest = min(self._latest, untrimmed)
-        if self._after_first_trial is None:
-            self._after_first_trial = self._latest
-            self._at_last_rise = self._latest
-        elif self._latest > self._at_last_rise + NOISE_BYTES:
-            self._at_last_rise = self._latest
-            self._rises += 1
+            held = min(self._after_each_trial[-1], untrimmed)
+        self._after_each_trial.append(held)
 
     def is_leaking(self) -> bool:
-        """Tell whether memory has grown so much since the first trial that the worker should be replaced."""
-        if self._after_first_trial is None:
+        """Tell whether the worker should be replaced, since its memory grows without levelling off, or is too much.
+
+        Growth that levels off is a library's cache, such as cuDNN's plan for each shape. A new worker would only fill
+        that again. Stretches of 1, 2, 4 and more trials are looked at, so that fast and slow leaks are both found.
+        """
+        held = self._after_each_trial
+        if not held:
             return False
-        growth = self._latest - self._after_first_trial
-        if growth < MAX_GROWTH_BYTES:
-            return False
-        return self._rises >= MIN_RISES or growth > URGENT_SHARE * psutil.virtual_memory().total
+        if held[-1] - held[0] > max(URGENT_SHARE * psutil.virtual_memory().total, LEAK_BYTES):
+            return True
+        stretch = 1
+        while STRETCHES * stretch < len(held):
+            if _grows_steadily(held[-1 - STRETCHES * stretch :: stretch]):
+                return True
+            stretch *= 2
+        return False
+
+
+def _grows_steadily(held: list[int]) -> bool:
+    """Tell whether each step between these measurements adds its part of a leak, and the last about as much as ever."""
+    rises = [later - earlier for earlier, later in itertools.pairwise(held)]
+    return min(rises) >= LEAK_BYTES / STRETCHES and rises[-1] >= LEVELLING_OFF * rises[-2]
