@@ -53,6 +53,10 @@ class Refused(Exception):
     """The tracker is up, and did not take what was meant for one run."""
 
 
+class RunGone(Exception):
+    """Somebody has deleted a run in the tracker. The adapter has forgotten it, so a new follower writes it anew."""
+
+
 @dataclass
 class Job:
     """What the writer's process is asked to do."""

@@ -11,6 +11,7 @@ from orchestrator.store.backends.protocol import Files
 from orchestrator.tracking.adapter import PARENT_KEY, Job, Point, SendNews, Tags, TrackedRun
 
 READER_THREADS = 16
+ID_LENGTH = 16
 
 
 @dataclass
@@ -50,6 +51,10 @@ class NotingAdapter:
         """Give the tracker more of a trial's run."""
         raise NotImplementedError
 
+    def new_id(self, key: str, generation: int) -> str:
+        """Return the id for a new run."""
+        return digest([self._uid, key, generation], ID_LENGTH)
+
     def save_note(self, run: NotedRun) -> None:
         """Write a run's file."""
         file_name = "sweep" if run.key == PARENT_KEY else run.key
@@ -70,7 +75,7 @@ class NotingAdapter:
 
     def create(self, key: str, started: float, name: str) -> TrackedRun:
         generation = self.runs[key].generation + 1 if key in self.runs else 0
-        run = NotedRun(id=digest([self._uid, key, generation], 16), key=key, name=name, generation=generation)
+        run = NotedRun(id=self.new_id(key, generation), key=key, name=name, generation=generation)
         self.runs[key] = run
         self.save_note(run)
         return run

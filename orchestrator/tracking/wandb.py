@@ -3,17 +3,31 @@
 import contextlib
 import itertools
 import os
+import secrets
 import shutil
 import tempfile
+import threading
 from collections.abc import Mapping
+from concurrent.futures import Future, wait
+from typing import Any
 
 import wandb
 
 from orchestrator.core.values import digest, json_safe
 from orchestrator.store.backends.factory import open_files
 from orchestrator.store.backends.local import LocalFiles
-from orchestrator.tracking.adapter import PARENT_KEY, RUN_NAME_TAG, Job, Point, SendNews, Status, TrackedRun
-from orchestrator.tracking.notes import NotedRun, NotingAdapter
+from orchestrator.tracking.adapter import (
+    PARENT_KEY,
+    RUN_NAME_TAG,
+    Job,
+    Point,
+    Refused,
+    RunGone,
+    SendNews,
+    Status,
+    TrackedRun,
+)
+from orchestrator.tracking.notes import ID_LENGTH, NotedRun, NotingAdapter
 from orchestrator.tracking.wandb_target import WandbTarget
 
 # The trial's step is sent as this metric, and not as W&B's own step. W&B drops a value whose step goes back, and that
@@ -42,6 +56,8 @@ INHERITED_VARIABLES = (
     "WANDB_SERVICE",
 )
 
+_abandoned_run_ids: set[str] = set()  # the client would try for days to finish these, which were deleted while open
+
 
 class WandbAdapter(NotingAdapter):
     """Writes runs to W&B. A run's note is saved when it is finished, since only then has the client sent it all."""
@@ -58,9 +74,16 @@ class WandbAdapter(NotingAdapter):
         self._scratch = tempfile.TemporaryDirectory(prefix="sweep-wandb-", ignore_cleanup_errors=True)
         self._open_runs: dict[str, wandb.Run] = {}  # by key, the least recently used first
         self._used_in_this_pass: set[str] = set()
+        self._unopened_ids: set[str] = set()  # of the runs that this adapter has made, and not yet opened
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         for name in INHERITED_VARIABLES:
             os.environ.pop(name, None)
+
+    def new_id(self, key: str, generation: int) -> str:
+        """Return a random id. W&B never takes that of a deleted run again, and the notes may be deleted too."""
+        run_id = secrets.token_hex(ID_LENGTH // 2)
+        self._unopened_ids.add(run_id)
+        return run_id
 
     def send(self, run: NotedRun, points: list[Point], params: Mapping[str, object], tags: Mapping[str, str]) -> None:
         client_run = self._client_run(run)
@@ -88,7 +111,11 @@ class WandbAdapter(NotingAdapter):
             if len(self._open_runs) >= MAX_OPEN_RUNS:
                 least_recent_key = next(iter(self._open_runs))
                 self._finish(least_recent_key)
-            client_run = self._start_or_resume(run)
+            try:
+                client_run = self._start_or_resume(run)
+            except wandb.errors.CommError as error:
+                raise self._meaning_of(error, run) from None
+            self._unopened_ids.discard(run.id)
         self._open_runs[run.key] = client_run
         return client_run
 
@@ -113,15 +140,52 @@ class WandbAdapter(NotingAdapter):
         client_run.define_metric("*", step_metric=STEP_METRIC)
         return client_run
 
+    def _meaning_of(self, error: Exception, run: NotedRun) -> Exception:
+        """Return what to raise for a run that cannot be opened. Only a service that is down stops the other runs.
+
+        The error itself does not tell, since the client retries a deleted run's id until its time is up.
+        """
+        exists = self._exists(run)
+        if exists is None:
+            return error
+        self.send_news()
+        if not exists:
+            super().discard(run)
+            if run.id not in self._unopened_ids:
+                return RunGone(run.id)
+        return Refused(f"{type(error).__name__}: {error}")
+
+    def _exists(self, run: NotedRun) -> bool | None:
+        """Tell whether the service has a run. Return None if it cannot be asked."""
+        if self._offline_folder:
+            return None
+        try:
+            return bool(self._find_on_server(run))
+        except Exception:
+            return None
+
+    def _find_on_server(self, run: NotedRun) -> list[Any]:
+        """Return a list with the service's object for the run, or an empty one."""
+        api = wandb.Api(timeout=TIMEOUT)
+        entity = self._target.entity or api.default_entity
+        return list(api.runs(f"{entity}/{self._target.project}", {"name": run.id}))
+
     def set_status(self, run: TrackedRun, status: Status, when: float) -> None:
         """Do nothing yet. The status is taken from the run's note when the run is finished."""
 
     def _finish(self, key: str) -> None:
-        """Close an open run, which waits until the client has sent it all, and save its note."""
+        """Close an open run, which waits until the client has sent it all, and save its note. Raises RunGone."""
         run = self.runs[key]
         self.send_news(allow=TIMEOUT)
         exit_code = 1 if run.synced.get("status") == "FAILED" else 0
-        self._open_runs.pop(key).finish(exit_code=exit_code)
+        finishing = _finish_in_background(self._open_runs.pop(key), exit_code)
+        while not wait([finishing], TIMEOUT).done:
+            if self._exists(run) is False:
+                _abandoned_run_ids.add(run.id)
+                super().discard(run)
+                self.send_news()
+                raise RunGone(run.id)
+        finishing.result()
         self.save_note(run)
 
     def discard(self, run: TrackedRun) -> None:
@@ -137,9 +201,7 @@ class WandbAdapter(NotingAdapter):
             for folder in self._offline_folder.glob(f"offline-run-*-{run.id}"):
                 shutil.rmtree(folder)
             return
-        api = wandb.Api(timeout=TIMEOUT)
-        entity = self._target.entity or api.default_entity
-        for server_run in api.runs(f"{entity}/{self._target.project}", {"name": run.id}):
+        for server_run in self._find_on_server(run):
             server_run.delete()
         self.send_news(allow=TIMEOUT)
 
@@ -155,10 +217,17 @@ class WandbAdapter(NotingAdapter):
         self._used_in_this_pass.clear()
 
     def close(self) -> None:
+        gone: RunGone | None = None
         for key in list(self._open_runs):
-            self._finish(key)
-        wandb.teardown()
+            try:
+                self._finish(key)
+            except RunGone as error:
+                gone = error
+        if not _abandoned_run_ids:  # it would wait for them. The client's process ends with this one anyway
+            wandb.teardown()
         self._scratch.cleanup()
+        if gone:
+            raise gone
 
     def erase(self) -> None:
         for run in self.runs.values():
@@ -168,6 +237,22 @@ class WandbAdapter(NotingAdapter):
         with contextlib.suppress(OSError):
             if self._offline_folder and not any(self._offline_folder.glob("offline-run-*")):
                 shutil.rmtree(self._offline_folder)  # what is left is the client's own logs and links
+
+
+def _finish_in_background(client_run: "wandb.Run", exit_code: int) -> Future[None]:
+    """Finish a run on a thread that can be abandoned, which those of an executor cannot."""
+    finishing: Future[None] = Future()
+
+    def finish() -> None:
+        try:
+            client_run.finish(exit_code=exit_code)
+        except Exception as error:
+            finishing.set_exception(error)
+        else:
+            finishing.set_result(None)
+
+    threading.Thread(target=finish, name="wandb-finish", daemon=True).start()
+    return finishing
 
 
 def _legal_name(name: str) -> str:

@@ -15,7 +15,7 @@ from typing import TextIO, Unpack
 
 from orchestrator.core.errors import StoreDown
 from orchestrator.store.sweeps import SweepStore
-from orchestrator.tracking.adapter import Job, News, SendNews
+from orchestrator.tracking.adapter import Job, News, RunGone, SendNews
 from orchestrator.tracking.mlflow.environment import FAIL_FAST, set_defaults
 from orchestrator.tracking.targets import KINDS
 
@@ -54,6 +54,9 @@ class Writer:
                 backlog = self._make_pass(last)
                 self._send_news(backlog=backlog, last=last, quick=False)
                 pause = USUAL_PAUSE
+            except RunGone:
+                self._drop_follower()
+                continue
             except Exception as error:
                 self._drop_failed_follower(error, last)
                 pause = min(2 * pause, LONGEST_PAUSE)
@@ -91,6 +94,9 @@ class Writer:
         """Tell the driver of an error, and drop the follower. The runs' notes tell the next one where to go on."""
         if last or not isinstance(error, StoreDown):  # during the sweep, the driver itself reports a store's outage
             self._send_news(error=f"{type(error).__name__}: {error}"[:300])
+        self._drop_follower()
+
+    def _drop_follower(self) -> None:
         if self._follower:
             with contextlib.suppress(Exception):
                 self._follower.adapter.close()
