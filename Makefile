@@ -7,6 +7,7 @@ READY := .venv/.ready
 install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -I orchestrator/core/requirements.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(PIP_ARGS) --constraint constraints.txt --editable ".[dev]"
 	touch $@

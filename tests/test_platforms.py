@@ -2,18 +2,23 @@
 
 import collections
 import os
+import platform
 import subprocess
 import sys
 import time
+import tomllib
+from types import SimpleNamespace
 
 import psutil
 import pytest
+from packaging.specifiers import SpecifierSet
 
-from orchestrator.core import platforms
+from orchestrator.core import platforms, requirements
 from orchestrator.recipes.script.process import Process
 from orchestrator.trial.inputs import InputGuard
 from orchestrator.trial.reads import Reads
 from orchestrator.worker.stacks import StackFile
+from tests.support.servers import ROOT
 
 WINDOWS = """
 import sys, typer, orchestrator
@@ -62,3 +67,25 @@ def test_a_sync_reaches_the_drive(tmp_path, monkeypatch):
     with open(tmp_path / "file", "w") as file:
         platforms.fsync(file.fileno())
     assert asked == [51]
+
+
+@pytest.mark.parametrize(
+    ("python", "system", "facts", "said"),
+    [
+        ("3.10.9", "linux", ("glibc", "2.36"), "Python 3.11 to 3.14"),
+        ("3.11.2", "linux", ("glibc", "2.28"), ""),
+        ("3.14.7", "darwin", ("14.0", (), "arm64"), ""),
+        ("3.15.0", "linux", ("glibc", "2.36"), "make PYTHON=python3.14"),
+        ("3.12.0", "linux", ("glibc", "2.17"), "has glibc 2.17"),
+        ("3.12.0", "linux", ("", ""), "another C library"),
+        ("3.12.0", "darwin", ("13.6.1", (), "arm64"), "This is macOS 13.6.1"),
+        ("3.12.0", "darwin", ("15.1", (), "x86_64"), "Apple silicon"),
+    ],
+)
+def test_make_install_and_pip_refuse_what_has_no_wheels(monkeypatch, python, system, facts, said):
+    version = tuple(map(int, python.split(".")))
+    monkeypatch.setattr(requirements, "sys", SimpleNamespace(version_info=version, platform=system))
+    monkeypatch.setattr(platform, "libc_ver" if system == "linux" else "mac_ver", lambda: facts)
+    assert said in requirements.obstacle() and bool(requirements.obstacle()) == bool(said)
+    allowed = SpecifierSet(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["requires-python"])
+    assert (python in allowed) == ("sweep needs Python" not in requirements.obstacle())
