@@ -101,7 +101,8 @@ head_start_ray_commands:
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --autoscaling-config=~/ray_bootstrap_config.yaml)
 
 worker_start_ray_commands:
-  - source ~/sweep.env && ulimit -n 65536 && ray start --address=$RAY_HEAD_IP:6379
+  # No MLflow listens on a worker's loopback, so trials must not inherit its address.
+  - source ~/sweep.env && unset MLFLOW_TRACKING_URI && ulimit -n 65536 && ray start --address=$RAY_HEAD_IP:6379
   # Ray does not watch for EC2's spot notice, which comes two minutes ahead. A drain makes trials save and move.
   - |
     source ~/sweep.env && nohup setsid --fork bash -c '

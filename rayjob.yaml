@@ -1,5 +1,6 @@
 # A sweep as a KubeRay job on EKS, with an MLflow server that outlives it. docs/aws.md explains it.
-# First replace YOUR_IMAGE, ACCOUNT and BUCKET.
+# First replace YOUR_IMAGE, ACCOUNT and BUCKET, and make MLflow's login, without which no pod starts:
+#   kubectl create secret generic mlflow-login --from-literal=password="$(openssl rand -hex 24)" --from-literal=csrf-key="$(openssl rand -hex 24)"
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -37,8 +38,25 @@ spec:
       containers:
         - name: mlflow
           image: YOUR_IMAGE
-          command: [mlflow, server]
+          # The one user is made anew from the Secret at each start, so a restart takes up a new password.
+          command:
+            - bash
+            - -ec
+            - |
+              folder=`mktemp -d`
+              export MLFLOW_AUTH_CONFIG_PATH=$folder/auth.ini
+              cat > $MLFLOW_AUTH_CONFIG_PATH <<END
+              [mlflow]
+              default_permission = NO_PERMISSIONS
+              database_uri = sqlite:///$folder/users.db
+              admin_username = sweep
+              admin_password = ${PASSWORD:?}
+              auth_cache_ttl_seconds = 60
+              END
+              exec mlflow server "$@"
+            - mlflow
           args:
+            - --app-name=basic-auth
             - --host=0.0.0.0
             - --port=5000
             - --workers=2
@@ -46,6 +64,8 @@ spec:
             - --backend-store-uri=sqlite:////data/mlflow.db
             - --artifacts-destination=s3://BUCKET/mlflow
           env:
+            - {name: PASSWORD, valueFrom: {secretKeyRef: {name: mlflow-login, key: password}}}
+            - {name: MLFLOW_FLASK_SERVER_SECRET_KEY, valueFrom: {secretKeyRef: {name: mlflow-login, key: csrf-key}}}
             - {name: MLFLOW_SERVER_ENABLE_JOB_EXECUTION, value: "false"}
             - {name: MLFLOW_DISABLE_TELEMETRY, value: "true"}
           volumeMounts: [{name: data, mountPath: /data}]
@@ -59,6 +79,17 @@ spec:
   selector: {app: mlflow}
   ports: [{port: 5000}]
 ---
+# Where the network plugin enforces this, other pods cannot even try the login. EKS's does not, by default.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: mlflow}
+spec:
+  podSelector: {matchLabels: {app: mlflow}}
+  policyTypes: [Ingress]
+  ingress:
+    - from: [{podSelector: {matchLabels: {mlflow-client: "true"}}}]
+      ports: [{port: 5000}]
+---
 apiVersion: ray.io/v1
 kind: RayJob
 metadata: {name: emotion}
@@ -68,7 +99,6 @@ spec:
   runtimeEnvYAML: |
     env_vars:
       SWEEP_STORE: s3://BUCKET/sweeps
-      MLFLOW_TRACKING_URI: http://mlflow:5000
       MLFLOW_DISABLE_TELEMETRY: "true"
   rayClusterSpec:
     rayVersion: 2.61.0  # KubeRay refuses token authentication without it
@@ -79,11 +109,16 @@ spec:
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
       template:
+        metadata: {labels: {mlflow-client: "true"}}
         spec:
           serviceAccountName: sweep-head
           containers:
             - name: head
               image: YOUR_IMAGE
+              env:  # only the driver writes to MLflow. In runtimeEnvYAML, these would reach every trial too
+                - {name: MLFLOW_TRACKING_URI, value: "http://mlflow:5000"}
+                - {name: MLFLOW_TRACKING_USERNAME, value: sweep}
+                - {name: MLFLOW_TRACKING_PASSWORD, valueFrom: {secretKeyRef: {name: mlflow-login, key: password}}}
               resources: {limits: {cpu: "4", memory: 16Gi}}
     workerGroupSpecs:
       - groupName: gpu

@@ -53,7 +53,8 @@ case $name in
     /*) test -f "${x%[*}/pyproject.toml" && provide "$here" ray mlflow || exit ;;
   esac; done ;;
   curl) [[ $* != */health ]] ;;  # MLflow is not up, and a spot notice is
-  ray) [[ $1 != health-check && $RAY_AUTH_MODE == token ]] && cat ~/.ray/auth_token > ~/token-$1 ;;
+  ray) echo "$MLFLOW_TRACKING_URI" > ~/tracker-$1
+       [[ $1 != health-check && $RAY_AUTH_MODE == token ]] && cat ~/.ray/auth_token > ~/token-$1 ;;
 esac
 """
 
@@ -300,6 +301,7 @@ def test_the_head_serves_on_loopback_only(up):
     wait_for(lambda: up.head.calls("venv/bin/mlflow"), "MLflow")
     (mlflow,), (_, start) = up.head.calls("venv/bin/mlflow").values(), up.head.calls("venv/bin/ray").values()
     assert after(mlflow, "--host") == "127.0.0.1" and "--dashboard-host=127.0.0.1" in start
+    assert (up.head.home / "tracker-start").read_text() == "http://127.0.0.1:5000\n"
     assert (up.head.home / "token-start").read_text() == "secret"
 
 
@@ -321,6 +323,7 @@ def test_a_worker_is_set_up_like_the_head_and_drains_on_a_spot_notice(on_head, s
     address = f"{up.provider.internal_ip(up.head_id)}:6379"
     assert start == ["start", f"--address={address}"] and after(drain, "--address") == address
     assert (tmp_path / "token-start").read_text() == "secret"
+    assert (tmp_path / "tracker-start").read_text() == "\n"  # a trial that logs to MLflow would find no server there
 
     neuron = [arguments for arguments, _ in node.installs() if NEURON_INDEX in arguments]
     assert bool(neuron) == (kind == "trainium")
