@@ -40,7 +40,6 @@ class HeadOptions(TypedDict):
     resources: dict[str, float]  # in place of those that Ray would detect
     listen: str | None  # the address at which other nodes can join. Without one, all stays on loopback
     scratch: str  # a private folder, which it removes at its end
-    driver: int  # the id of the process that it must not outlive
 
 
 class HeadInfo(TypedDict):
@@ -70,7 +69,6 @@ class EmbeddedCluster:
             resources=dict(resources or {}),
             listen=listen,
             scratch=self.scratch,
-            driver=os.getpid(),
         )
         ray_variables = USAGE_ENV if listen else LOOPBACK_ENV
         self._process = subprocess.Popen(

@@ -170,6 +170,7 @@ def _wait_for_end(parent: int) -> None:
 
 def main() -> None:
     """Have a fork start the cluster, and end the cluster once the driver has gone."""
+    parent = os.getppid()
     adopt_orphans()  # a process whose parent dies becomes our child, and so is also killed at the end
     options: HeadOptions = json.loads(sys.argv[1])
     scratch = Path(options["scratch"])
@@ -183,7 +184,6 @@ def main() -> None:
         parent = first_process
     else:
         pipe_to_driver.close()  # so that the driver reads the pipe's end if the fork dies
-        parent = options["driver"]
     signal.signal(signal.SIGTERM, lambda *_: None)  # the driver decides when the cluster goes
     _wait_for_end(parent)
     kill_children_and_exit(scratch)

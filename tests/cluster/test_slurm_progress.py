@@ -47,6 +47,7 @@ def job(folder, monkeypatch):
         monkeypatch.setattr(slurm_job, "_run_driver", run_driver)
         assert slurm_job.main("run", ["sweep.yaml"]) == 0 and requeues == [["scontrol", "requeue", "7"]]
 
+    # A simulated sweep has another spec, for which the real method would refuse it.
     monkeypatch.setattr(Chain, "stores", lambda chain: {x: SweepStore("runs", x.name) for x in chain.stages})
     return run
 
