@@ -66,7 +66,8 @@ def test_the_export_holds_the_weights_of_its_score_and_nothing_of_ours(project, 
     project.run()
     assert "unknown" not in project.sweep("export", "sweep.yaml", "--to", "best").err
     best = project.folder / "best"
-    assert sorted(path.name for path in best.rglob("*")) == ["provenance.json", "spec.yaml", "weights.txt"]
+    names = sorted(path.name for path in best.rglob("*"))
+    assert names == ["code", "provenance.json", "spec.yaml", "train.py", "weights.txt"]
     assert (best / "weights.txt").read_text() == "2"
 
 
