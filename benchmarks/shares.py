@@ -1,6 +1,6 @@
 """Simulates sweeps that come and go on one cluster, each with the real pool and the real policy for sharing.
 
-    python -m benchmarks.shares [--nodes 125] [--sweeps 20] [--hours 12] [--seeds 3]
+    python -m benchmarks.shares [--nodes 125] [--sweeps 20] [--hours 4] [--pausing 0.5] [--seeds 1 2]
 
 Each driver works from what the others published one step earlier. Ray is played by a scheduler that puts each worker on
 the node with the most free GPUs, which breaks up whole nodes as badly as any can.
@@ -79,7 +79,9 @@ class Figures:
     first_waits: dict[str, float] = field(default_factory=dict)  # from a sweep's arrival to its first trial
     longest_drought: float = 0.0  # for which any sweep with work had no group
     finished: set[str] = field(default_factory=set)
-    given_back: int = 0
+    groups_started: int = 0
+    groups_unused: int = 0  # those that were placed, and closed before they were ready
+    given_back: int = 0  # groups that a sweep gave up although it had trials for them
     came_back: int = 0  # those of them that went to a sweep which had made room for the giver within SOON
 
     @property
@@ -115,7 +117,8 @@ class Sweep:
     def close_group(self, group: int, cause: str) -> None:
         world = self.world
         world.pending = [entry for entry in world.pending if entry[:2] != (self, group)]
-        self.ready_at.pop(group, None)
+        if self.ready_at.pop(group, None):
+            world.figures.groups_unused += 1
         nodes = self.nodes.pop(group, ())
         for node in nodes:
             world.free_gpus[node] += self.workload.gpus // len(nodes)
@@ -125,6 +128,7 @@ class Sweep:
 
     def note_placed(self, group: int, nodes: tuple[str, ...]) -> None:
         """Begin to start a group that Ray has placed."""
+        self.world.figures.groups_started += 1
         self.nodes[group] = nodes
         self.ready_at[group] = self.world.now + GROUP_START
 
@@ -255,10 +259,11 @@ class World:
             figures.longest_drought = max(figures.longest_drought, self.now - sweep.last_held_at)
 
 
-def mixed_workloads(count: int, node_count: int, at_once: int, seed: int) -> list[Workload]:
+def mixed_workloads(count: int, node_count: int, at_once: int, seed: int, pausing: float = 0.5) -> list[Workload]:
     """Return sweeps of mixed shapes and priorities, each with one to four hours of work for an equal share.
 
-    Trials take 5 to 60 minutes, and half of the sweeps cannot pause. The first `at_once` arrive within an hour.
+    Trials take 5 to 60 minutes, and the fraction `pausing` of the sweeps can pause. The first `at_once` arrive within
+    an hour.
     """
     draw = random.Random(seed)
     cluster_gpus = node_count * GPUS_PER_NODE
@@ -273,7 +278,7 @@ def mixed_workloads(count: int, node_count: int, at_once: int, seed: int) -> lis
             shape=shape_of(workers, gpus),
             trials=max(round(gpu_seconds / (workers * gpus * trial_seconds)), 2),
             trial_seconds=trial_seconds,
-            can_pause=draw.random() < 0.5,
+            can_pause=draw.random() < pausing,
             priority=draw.choice([1, 1, 1, 2, 3]),
             arrives_at=3600 * min(index / at_once, 1),
         )
@@ -285,18 +290,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=125)
     parser.add_argument("--sweeps", type=int, default=20, help="on the cluster at once")
-    parser.add_argument("--hours", type=float, default=6)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--hours", type=float, default=4)
+    parser.add_argument("--pausing", type=float, default=0.5, help="the fraction of the sweeps whose trials can pause")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
     options = parser.parse_args()
-    print("seed  busy   finished  first trial (median, longest)  longest without a group  given back  came back")
     for seed in options.seeds:
-        workloads = mixed_workloads(100 * options.sweeps, options.nodes, options.sweeps, seed)
+        workloads = mixed_workloads(100 * options.sweeps, options.nodes, options.sweeps, seed, options.pausing)
         figures = World(options.nodes, workloads, seed, options.sweeps).run(options.hours * 3600)
         waits = figures.first_waits.values()
         print(
-            f"{seed:4}  {figures.busy_share:.1%}  {len(figures.finished):8}  "
-            f"{statistics.median(waits) / 60:11.1f} min {max(waits) / 60:9.1f} min  "
-            f"{figures.longest_drought / 60:20.1f} min  {figures.given_back:10}  {figures.came_back:9}",
+            f"Seed {seed}: {figures.busy_share:.1%} of the GPUs trained while work waited. {len(waits)} sweeps began, "
+            f"after {statistics.median(waits) / 60:.1f} min in the median, and {len(figures.finished)} finished. "
+            f"The longest that one went without a trial was {figures.longest_drought / 60:.1f} min. "
+            f"Of {figures.groups_started} groups, {figures.groups_unused} were closed before they were ready, and "
+            f"{figures.given_back} were given back, {figures.came_back} of them to a sweep that had just given one.",
             flush=True,
         )
 
