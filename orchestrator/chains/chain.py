@@ -20,7 +20,7 @@ from orchestrator.store.sweeps import SweepStore
 
 MAX_SWEEPS = 50
 # Overrides of these sections apply to every sweep of the chain, and an inline spec takes them from its parent.
-INHERITED_SECTIONS = ("store", "tracking")
+INHERITED_SECTIONS = ("store", "tracking", "resources.priority")
 
 
 class Chain:
@@ -160,7 +160,7 @@ class Chain:
     def _inline_document(self, name: str, need: Need, parent: Document) -> Document:
         """Return the document of a spec that is written inside `needs`, and not in a file of its own.
 
-        By default it is named PARENT-NAME, and has its parent's `store` and `tracking`.
+        By default it is named PARENT-NAME, and has its parent's `store`, `tracking` and priority.
         """
         written, *later_layers = need.layers
         document = merge(written, None, [*self._inherited_overrides, *later_layers])

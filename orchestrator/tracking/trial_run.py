@@ -118,8 +118,8 @@ class _RunUpdate:
             with sweep.tolerating_refusal(trial, "files"):
                 note["copies"] = push_trial_files(sweep, trial, run, self._files_synced, self._best_checkpoint())
                 note["files"] = trial.count
-        # A trial that the scheduler has paused may go on, so it is shown as waiting and not as killed.
-        status = "SCHEDULED" if trial.reason == "scheduler" else status_of(trial.state)
+        # A trial that was paused by its scheduler or for other work may go on, so it is not shown as killed.
+        status = "SCHEDULED" if trial.reason in ("scheduler", "share") else status_of(trial.state)
         if status != self._old_note.get("status", "RUNNING"):
             sweep.adapter.set_status(run, status, trial.spans[-1].end or time.time())
         tags = self._tags(note)

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import orchestrator
+from orchestrator.chains.chain import Chain
 from orchestrator.core.values import nest
 from orchestrator.spec import expressions
 from tests.spec.conftest import GPT, HEAD
@@ -173,3 +174,10 @@ def test_the_priority_counts_in_no_id_and_is_no_axis(specs):
     assert specs.plan("").trials[0]["id"] == specs.plan("resources.priority: 3").trials[0]["id"]
     assert "steers the whole sweep" in specs.errors("space: {resources.priority: [1, 3]}")[0]
     assert "resources.priority" in specs.errors("resources.priority: 0")[0]
+
+
+def test_an_override_of_the_priority_holds_for_a_whole_chain(specs, folder):
+    folder.write("first.yaml", HEAD + "space: {params.x: [1, 2]}")
+    folder.write("sweep.yaml", HEAD + "needs: {first: first.yaml}")
+    stages = Chain("sweep.yaml", ["resources.priority=3"]).stages
+    assert [stage.spec.cells[0].first.resources.priority for stage in stages] == [3, 3]
