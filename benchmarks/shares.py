@@ -144,7 +144,7 @@ class Sweep:
         self._start_attempts()
         self.pool.resize(self._demand(), self.world.capacity, LINGER)
         for group in self.membership.groups_to_give_back:
-            if self.workload.can_pause:
+            if self.workload.can_pause and self.membership.may_pause(group):
                 self.running[group].leaves_at = min(self.running[group].leaves_at, now + SAVE)
 
     def _demand(self) -> list[tuple[Shape, int]]:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 import ray
 from ray.actor import ActorHandle
+from ray.util.placement_group import PlacementGroup
 
 from orchestrator.cluster.hooks import queries
 from orchestrator.core.assignment import Assignment
@@ -43,6 +44,7 @@ class _Channel:
     peers: dict[int, "Peer"] = field(default_factory=dict)  # by rank
     workers: list[ActorHandle] = field(default_factory=list)
     controller: "ActorHandle | None" = None  # of its Train run
+    placement: PlacementGroup | None = None
     ready_ranks: int = 0
     assignment_count: int = 0
     assignment: Assignment | None = None  # the latest
@@ -63,6 +65,19 @@ class _Channel:
             await self._changed.wait()
         return not self.closed
 
+    def end_run(self) -> None:
+        """End the group's Train run, and free what it holds or waits for.
+
+        A controller that is still starting its workers hears no abort, and would first take the room that it waits for.
+        """
+        if self.controller and self.placement and not self.ready_ranks:
+            ray.util.remove_placement_group(self.placement)
+            ray.kill(self.controller)
+        elif self.controller:
+            self.controller.abort.remote()
+        self.controller = None
+        self.placement = None
+
     async def are_all_workers_alive(self) -> bool:
         pings = [queries.ping(worker) for worker in self.workers]
         try:
@@ -82,12 +97,16 @@ class Mailbox:
 
     # Called by a group's processes. Each of these methods returns None once the group is closed.
 
-    async def register_controller(self, group: int, controller: ActorHandle) -> None:
-        """Note the controller of a group's Train run, and abort that run if the group has been closed already."""
+    async def register_run(self, group: int, controller: ActorHandle, placement: PlacementGroup | None) -> None:
+        """Note the controller of a group's Train run, and its placement group if it has one by now.
+
+        If the group has been closed already, that run is ended.
+        """
         channel = self._channels[group]
         channel.controller = controller
+        channel.placement = placement or channel.placement  # the two calls may overtake each other
         if channel.closed:
-            controller.abort.remote()
+            channel.end_run()
 
     async def join(self, group: int, rank: int, size: int, worker: ActorHandle, peer: "Peer") -> "list[Peer] | None":
         """Wait until all `size` ranks have joined, and return their peers in the order of the ranks."""
@@ -204,12 +223,10 @@ class Mailbox:
         for worker in channel.workers:
             with contextlib.suppress(ValueError, ray.exceptions.RayError):
                 ray.kill(worker)
-        if channel.controller:  # this also withdraws the request for nodes of a group that was never placed
-            channel.controller.abort.remote()
+        channel.end_run()
         channel.closed = True
         channel.assignment = None
         channel.workers = []
-        channel.controller = None
         channel.wake_waiters()
 
     # Called by Tune

@@ -15,6 +15,7 @@ from typing import Any
 import ray
 from ray.actor import ActorHandle
 from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.util.placement_group import PlacementGroup
 
 from orchestrator.cluster import nodes, train_worker
 from orchestrator.cluster.health import HealthMonitor
@@ -180,8 +181,8 @@ class RayCluster:
         # The fork server of a cluster that another process has started may have read another address of the hub.
         needs_fresh_imports = bool(hub_variables) and not self._embedded
 
-        def register_controller(controller: ActorHandle) -> None:
-            mailbox.register_controller.remote(group, controller)
+        def register_run(controller: ActorHandle, placement: PlacementGroup | None) -> None:
+            mailbox.register_run.remote(group, controller, placement)
 
         def serve_trials() -> None:
             train_worker.serve(mailbox, group, device, preload, launches_process, variables | hub_variables)
@@ -203,7 +204,7 @@ class RayCluster:
         )
         # This is not TorchTrainer. The workers set up torch.distributed themselves, so no other process imports torch,
         # and nothing listens on every interface.
-        trainer_class = patches.trainer_class(register_controller)
+        trainer_class = patches.trainer_class(register_run)
         trainer_class(serve_trials, scaling_config=scaling_config, run_config=run_config).fit()
 
     def runtime_env(self, shape: Shape, needs_fresh_imports: bool) -> dict[str, object]:

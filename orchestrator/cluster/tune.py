@@ -112,7 +112,15 @@ class TuneFollower(SearchAlgorithm):
                 log.info("Waiting for Tune and its callbacks to take the last results.")
             if time.monotonic() - self._last_progress > STALL_TIMEOUT:
                 log.warning(f"Tune has not moved for {STALL_TIMEOUT:g} s, so its callbacks miss the last results.")
-                return
+                break
+        if self._thread.is_alive():
+            self._abandon()
+
+    def _abandon(self) -> None:
+        """Keep Tune's thread, which will outlive the connection, from starting another Ray or logging its errors."""
+        patches.forbid_auto_start()
+        thread_id = self._thread.ident
+        logging.getLogger("ray.tune.execution.tune_controller").addFilter(lambda record: record.thread != thread_id)
 
     # Called by Tune
 

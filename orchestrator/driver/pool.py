@@ -75,6 +75,7 @@ class WorkerGroup:
     state: GroupState = "starting"
     since: float = 0.0  # when it began to start, or last became idle
     ready_at: float | None = None
+    start_seconds: float = 0.0  # how long it took to be ready
     hardware: GroupReady | None = None  # its device and nodes, once it is ready
     trial_id: str = ""  # of its latest attempt
     pulse_every: float = 0.0  # the seconds between signs of life in its latest attempt
@@ -265,7 +266,8 @@ class Pool:
             log.warning(event.warning)
         now = time.monotonic()
         self._start_failures = 0
-        self.start_seconds = max(self.start_seconds, now - group.since)
+        group.start_seconds = now - group.since
+        self.start_seconds = max(self.start_seconds, group.start_seconds)
         group.state = "idle"
         group.hardware = event
         group.since = now

@@ -148,6 +148,7 @@ class Export:
         obstacles = []
         if spec is None:
             self._code.restore(scratch)
+            self._code.link_secret_files(scratch)
             spec = self._code.relocate(self.spec, str(scratch))
             missing_files = self._code.describe_left_out(needed_only=True)
             if missing_files:
@@ -177,7 +178,11 @@ class Export:
         candidates = (Weights.of(retraining, record, report) for report in reports)
         weights = next((candidate for candidate in candidates if candidate), None)
         if weights is None:
-            raise SweepError(f"Retraining ended as {record.state}, without weights. {record.error or ''}".strip())
+            message = f"Retraining ended as {record.state}, without weights. {record.error or ''}".strip()
+            lacking = [name for name in self._code.secret_files if not os.path.isfile(name)]
+            if lacking:
+                message += f"\nThe store keeps no secrets. If the trial needs {lacking[0]}, put that in this folder."
+            raise SweepError(message)
         for metric in self.outcome.metrics:
             before = self.record.metrics_of(self.report)[metric]
             after = record.metrics_of(weights.report).get(metric, math.nan)

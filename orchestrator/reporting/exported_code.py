@@ -37,6 +37,7 @@ class ExportedCode:
     def __init__(self, outcome: SweepOutcome, record: TrialRecord) -> None:
         self._outcome = outcome
         self._record = record
+        self._linked: set[str] = set()  # the secret files that the user has supplied
         self._kept = KeptCode(outcome.store)
         manifests = (self._kept.manifest(run) for run in self._runs())
         self._manifests = [manifest for manifest in manifests if manifest]
@@ -65,15 +66,30 @@ class ExportedCode:
             for name in {*self._folders, self._working_folder or "."}:
                 (target / name).mkdir(parents=True, exist_ok=True)
 
+    def link_secret_files(self, target: Path) -> None:
+        """Give the restored project in `target` each secret file, such as a `.env`, that the current folder has."""
+        for name in self.secret_files:
+            link = os.path.normpath(target / name)
+            if os.path.isfile(name) and is_beneath(link, str(target)) and not os.path.lexists(link):
+                os.makedirs(os.path.dirname(link), exist_ok=True)
+                os.symlink(os.path.abspath(name), link)
+                self._linked.add(name)
+
+    @property
+    def secret_files(self) -> list[str]:
+        """The files that trials have used, and that were not stored because they may hold a secret."""
+        return [name for name, reason in self.left_out.items() if reason == "secret"]
+
     def describe_left_out(self, needed_only: bool = False) -> str:
         """Return the files that the store lacks, each with the reason, or an empty text.
 
         `needed_only` skips those that a trial may find elsewhere: files outside the project, and a `.env`, whose
-        variables may be set.
+        variables may be set. It also skips those that have been linked.
         """
         names = list(self.left_out)
         if needed_only:
             names = [name for name in names if self.left_out[name] != "outside" and not is_dotenv(name)]
+            names = [name for name in names if name not in self._linked]
         shown = [f"{name} ({REASONS[self.left_out[name]]})" for name in names[:MAX_NAMES_SHOWN]]
         return ", ".join(shown) + (" and more" if len(names) > len(shown) else "")
 

@@ -48,7 +48,7 @@ def declared():
 @pytest.mark.parametrize(
     ("resources", "params", "processes", "sharing"),
     [
-        ({"accelerator_type": "L4"}, GPU, 2, 1),
+        pytest.param({"accelerator_type": "L4"}, GPU, 2, 1, marks=pytest.mark.long),
         ({"accelerator": "gpu", "devices": 0.5}, GPU, 4, 2),
         ({"accelerator": "trainium", "workers": 2, "devices": 2}, NEURON, 4, 1),
     ],

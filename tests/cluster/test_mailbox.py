@@ -112,7 +112,7 @@ async def test_forks_and_a_stop_do_not_undo_each_other(box):
 @on_a_loop
 async def test_closing_frees_all_who_wait_and_is_the_groups_last_event(box):
     await joined(box, member := worker())
-    await box.register_controller(0, controller := mock.Mock())
+    await box.register_run(0, controller := mock.Mock(), None)
     calls = [await waiting(call) for call in (box.post(0, QUESTION), box.take(0, 0), box.listen(0, None))]
     await box.close(closed := GroupClosed(0, "first cause"))
     await box.close(GroupClosed(0, "second cause"))
@@ -125,9 +125,19 @@ async def test_closing_frees_all_who_wait_and_is_the_groups_last_event(box):
 @on_a_loop
 async def test_a_group_that_was_closed_before_it_started_is_aborted(box):
     await box.close(GroupClosed(0, "not needed"))
-    await box.register_controller(0, controller := mock.Mock())
+    await box.register_run(0, controller := mock.Mock(), None)
     controller.abort.remote.assert_called_once()
     assert await box.join(0, 0, 1, worker(), "a") is None
+
+
+@on_a_loop
+async def test_a_group_that_waits_for_room_stops_waiting_when_it_is_closed(box):
+    with mock.patch.object(ray.util, "remove_placement_group") as remove:
+        await box.register_run(0, controller := mock.Mock(), "placement")
+        await box.register_run(0, controller, None)
+        await box.close(GroupClosed(0, "other work needed its resources"))
+    remove.assert_called_once_with("placement")
+    ray.kill.assert_called_once_with(controller)
 
 
 @pytest.mark.parametrize("error", [None, ray.exceptions.ActorDiedError()], ids=["alive", "dead"])

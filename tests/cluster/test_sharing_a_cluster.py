@@ -25,11 +25,23 @@ def main(params, trial):
     return {"loss": params["x"]}
 """
 OTHER_WORK = """
-import ray
+import time, ray
 ray.init()
-group = ray.util.placement_group([{"CPU": 1}] * 2)
-assert group.wait(200)
-ray.util.remove_placement_group(group)
+
+def waiting_groups():
+    return [group for group in ray.util.placement_group_table().values() if group["state"] == "PENDING"]
+
+def wait_until(condition):
+    deadline = time.monotonic() + 100
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+whole_cluster = ray.util.placement_group([{"CPU": 1}] * 4)
+assert whole_cluster.wait(100)
+wait_until(waiting_groups)  # the sweep asks for what this work will free
+ray.util.remove_placement_group(whole_cluster)
+ray.get(ray.remote(num_cpus=4)(time.sleep).remote(1), timeout=100)
 """
 
 

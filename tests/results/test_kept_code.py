@@ -161,6 +161,14 @@ def test_secrets_stay_out_of_the_store(source, tmp_path):
     refusal = sweep("export", "store/sweep", "--to", "other", "--trial", loser, "--retrain", status=2).err
     assert "The store lacks data/only_listed.txt (may hold a secret)." in refusal
 
+    (tmp_path / "data").mkdir()
+    shutil.copy(source.folder / "data/only_listed.txt", tmp_path / "data")
+    shutil.copy(source.folder / ".env", tmp_path)
+    sweep("export", "store/sweep", "--to", "other", "--trial", loser, "--retrain")
+    assert (tmp_path / "other/model.txt").read_text() == "113"
+    kept = [*(tmp_path / "store").rglob("*"), *(tmp_path / "other").rglob("*")]
+    assert not any(b"s3cr3t" in path.read_bytes() for path in kept if path.is_file())
+
 
 @pytest.mark.parametrize(
     ("name", "content", "is_secret"),

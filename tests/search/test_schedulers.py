@@ -135,7 +135,7 @@ def test_auto_measures_whether_early_ranks_hold(tmp_path):
     assert found[0] > 0.7 and found[1] < 0.3
 
 
-@pytest.mark.parametrize("table", ["generated:late", "generated:diverging"])
+@pytest.mark.parametrize("table", [pytest.param("generated:late", marks=pytest.mark.long), "generated:diverging"])
 def test_the_replay_counts_every_point_and_auto_beats_random_search(table):
     table = replay.read(table)
     costs, traces = replay.measure(table, "auto", range(3))

@@ -70,6 +70,7 @@ ABORT = Hook(
         f"{_CALLBACK}:ControllerCallback.after_controller_state_update",
         f"{_TRAIN}.execution.controller.controller:TrainController.abort",
         f"{_TRAIN}.execution.controller.state:AbortedState",
+        f"{_TRAIN}.execution.worker_group.worker_group:placement_group",
     ),
     tried_on_any_version=True,
 )

@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import ray
@@ -23,16 +23,19 @@ if TYPE_CHECKING:
     from ray.train import RunConfig, ScalingConfig
     from ray.train.v2._internal.execution.worker_group import WorkerGroup
     from ray.tune.execution.tune_controller import TuneController
+    from ray.util.placement_group import PlacementGroup
 
+Register = Callable[[ActorHandle, "PlacementGroup | None"], object]
 UNUSED_TRAIN_CALLBACKS = ("PlacementGroupCleanerCallback", "DatasetsCallback")  # each would start an actor
 MAX_TUNE_TRIALS = 200  # when Tune holds more trials than this, the finished ones are dropped
 NODE_CHECK_EVERY = 0.05  # seconds
 
 
-def trainer_class(register_controller: Callable[[ActorHandle], object]) -> type:
+def trainer_class(register: Register) -> type:
     """Return a subclass of DataParallelTrainer, TorchTrainer's base class, that applies the hooks that are on.
 
-    `register_controller` is called with the run's controller actor, whose `abort` method ends the run.
+    `register` is called with the run's controller actor, whose `abort` method ends the run. It is called again with
+    the run's placement group too, once that has been asked for.
     """
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
@@ -42,7 +45,7 @@ def trainer_class(register_controller: Callable[[ActorHandle], object]) -> type:
         def __init__(self, *arguments: object, run_config: "RunConfig", **options: object) -> None:
             run_config.callbacks = []
             if hooks.ABORT.on:
-                run_config.callbacks.append(_abort_callback(register_controller))
+                run_config.callbacks.append(_abort_callback(register))
             if hooks.FEWER_ACTORS.on:
                 run_config.callbacks.append(_no_barrier_callback())
             if hooks.ONLY_TRIALS_LISTED.on:
@@ -62,14 +65,27 @@ def trainer_class(register_controller: Callable[[ActorHandle], object]) -> type:
     return Trainer
 
 
-def _abort_callback(register_controller: Callable[[ActorHandle], object]) -> object:
-    """Return a Train callback that hands out the controller, since fit() in a thread has no other way to be stopped."""
+def _abort_callback(register: Register) -> object:
+    """Return a Train callback that hands out the controller, since fit() in a thread has no other way to be stopped.
+
+    It hands out the placement group too, since the controller hears no abort while it starts its workers.
+    """
     from ray.train.v2._internal.execution.callback import ControllerCallback
     from ray.train.v2._internal.execution.controller.state import AbortedState
 
     class Abort(ControllerCallback):
         def after_controller_start(self, train_run_context: object) -> None:
-            register_controller(ray.get_runtime_context().current_actor)
+            from ray.train.v2._internal.execution.worker_group import worker_group
+
+            controller = ray.get_runtime_context().current_actor
+            register(controller, None)
+
+            def create_and_register(*arguments: Any, **options: Any) -> "PlacementGroup":
+                placement = ray.util.placement_group(*arguments, **options)
+                register(controller, placement)
+                return placement
+
+            worker_group.placement_group = create_and_register  # this process runs no other group
 
         def after_controller_state_update(self, previous_state: object, current_state: object) -> None:
             # An aborted controller has released everything, but would sleep until its next poll before it exits.

@@ -28,7 +28,7 @@ class Allotment:
         share: The fraction of the cluster that is due to it, and that it wants.
         held: The fraction that it holds and uses now.
         give_back: The numbers of the groups that it must close, each with the key of the tenant that needs its room.
-        new_groups: For how many of its wants there is room, now or once others have given groups back.
+        granted: Those of its wants for which there is room, now or once others have given groups back.
         awaiting_trials: How many of those have no room until some trials end.
         in_free_room: Those of them that need nothing to be given back.
         nodes: The nodes on which its new groups have room.
@@ -38,11 +38,16 @@ class Allotment:
     share: float
     held: float
     give_back: dict[int, str] = field(default_factory=dict)
-    new_groups: int = 0
+    granted: list[Gang] = field(default_factory=list)
     awaiting_trials: int = 0
     in_free_room: list[Gang] = field(default_factory=list)
     nodes: set[str] = field(default_factory=set)
     keep_off: set[str] = field(default_factory=set)
+
+    @property
+    def new_groups(self) -> int:
+        """The number of the granted groups."""
+        return len(self.granted)
 
 
 def divide(sweeps: Sequence[Tenant], occupancy: Occupancy) -> dict[str, Allotment]:
@@ -99,7 +104,7 @@ class _Division:
         account.size += self._scale.size_of_gang(gang)
         account.granted.append(gang)
         allotment = self._allotments[key]
-        allotment.new_groups += 1
+        allotment.granted.append(gang)
         allotment.nodes.update(placement.nodes)
         for bundle, node_id in zip(gang, placement.nodes, strict=True):
             self._planned_nodes[bundle].add(node_id)

@@ -36,7 +36,7 @@ class ShareKeeper:
         self._membership.review(
             self.demand, capacity, can_pause=lambda group: coordinator.can_give_way(attempts[group])
         )
-        wanted_groups = set(self._membership.groups_to_give_back)
+        wanted_groups = set(filter(self._membership.may_pause, self._membership.groups_to_give_back))
         for group, attempt in attempts.items():
             coordinator.give_way(attempt, is_wanted=group in wanted_groups)
         self.notices.update()

@@ -2,12 +2,13 @@
 
 import dataclasses
 import itertools
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
 from orchestrator.driver.capacity import Capacity, Shape
-from orchestrator.driver.pool import Allowance, Pool, WorkerGroup
+from orchestrator.driver.pool import MAX_STARTING, Allowance, Pool, WorkerGroup
 from orchestrator.driver.shares.accounts import OTHER_WORK
 from orchestrator.driver.shares.division import Allotment, divide
 from orchestrator.driver.shares.lag import lag_after
@@ -15,7 +16,9 @@ from orchestrator.driver.shares.tenants import Gang, HeldGroup, Occupancy, Relea
 
 Demand = Sequence[tuple[Shape, int]]  # the shapes and numbers of the trials that could start, in order
 
-# Both are in seconds.
+# All are in seconds.
+RETAKE_AFTER = 3.0  # after other work has ceased to wait, since Ray is slow to show that it holds its room
+LONGEST_FIRST_STRETCH = 120.0  # see `may_pause`
 SPARE_AFTER = 5.0  # for which a group that no trial needs still counts as used, since a need often returns
 UNCLAIMED_AFTER = 15.0  # for which free room is kept for other work that does not take it
 
@@ -37,6 +40,7 @@ class Membership:
         self._last_view: Occupancy | None = None
         self._has_news = False
         self._observed_at = time.monotonic()
+        self._other_work_waited_at = -math.inf
         self._unclaimed_since: dict[Gang, float] = {}  # of other work that waits although it seems to have room
 
     @property
@@ -49,6 +53,15 @@ class Membership:
         """The groups whose room others are waiting for."""
         numbers = self.allotment.give_back if self.allotment else {}
         return [self._pool.groups[number] for number in numbers if number in self._pool.groups]
+
+    def may_pause(self, group: WorkerGroup) -> bool:
+        """Tell whether a group's trial may be paused for others.
+
+        A sweep's only group first works for twice as long as it took to start. Otherwise sweeps that arrive one after
+        another would spend the cluster on starting groups.
+        """
+        first_stretch = min(2 * group.start_seconds, LONGEST_FIRST_STRETCH)
+        return group.seconds_ready() >= first_stretch or len(self._pool.having("idle", "busy")) > 1
 
     def introduce(self, sweep: str, priority: float) -> None:
         """Give the name and the priority of the running sweep. A chain changes both, and an update the priority."""
@@ -69,6 +82,8 @@ class Membership:
             lag = lag_after(self.tenant.lag, now - self._observed_at, fraction_held)
         self.tenant = dataclasses.replace(self.tenant, lag=lag)
         self.occupancy = self._without_unclaimed_work(occupancy, now)
+        if self.occupancy.waiting_work:
+            self._other_work_waited_at = now
         self._observed_at = now
         self._has_news = True
 
@@ -121,7 +136,8 @@ class Membership:
 
         groups = []
         for group in self._pool.having("busy"):
-            groups.append(_held(group, Release.AT_NEXT_SAVE if can_pause(group) else Release.AT_TRIAL_END))
+            pauses = can_pause(group) and self.may_pause(group)
+            groups.append(_held(group, Release.AT_NEXT_SAVE if pauses else Release.AT_TRIAL_END))
         for group in sorted(idle, key=lambda group: group.since):
             is_spare = unmatched[group.shape] > 0 and time.monotonic() - group.since > SPARE_AFTER
             unmatched[group.shape] -= 1
@@ -140,6 +156,11 @@ class Membership:
         A group whose room must wait for the end of some trials does not start yet, since Ray would give it any room
         that is made for others meanwhile. It does if it is the sweep's first, or may make an autoscaler add a node.
         """
+        has_other_work_just_begun = (
+            not self.occupancy.waiting_work and time.monotonic() - self._other_work_waited_at < RETAKE_AFTER
+        )
+        if has_other_work_just_begun:
+            return Allowance(to_start=0, to_keep_starting=MAX_STARTING)
         allotment = self.allotment
         if allotment is None:
             return None

@@ -78,15 +78,19 @@ def waiting_notice(membership: Membership, gang: Gang) -> str:
     needed = total_of(gang)
     shown = [name for name in (*COUNTED, "memory") if name in needed]
 
-    holdings = {"other Ray work": sum_of(occupancy.held_by_other_work.values())}
-    for sweep in occupancy.sweeps:
-        holdings[_name(sweep)] = sum_of(total_of(group.gang) for group in sweep.groups)
-    relevant = {name: _only(shown, held) for name, held in holdings.items() if _only(shown, held)}
-    largest_first = sorted(relevant, key=lambda name: -scale.size_of(relevant[name]))
-    holders = [f"{name} holds {describe(relevant[name])}" for name in largest_first[:HOLDERS_NAMED]]
-    if len(largest_first) > HOLDERS_NAMED:
-        holders.append(f"{len(largest_first) - HOLDERS_NAMED} more hold the rest")
-    holders_text = "; ".join(holders) or "other sweeps are starting their workers"
+    names = {sweep.key: _name(sweep) for sweep in occupancy.sweeps} | {OTHER_WORK: "other Ray work"}
+    held = {sweep.key: sum_of(total_of(group.gang) for group in sweep.groups) for sweep in occupancy.sweeps}
+    held[OTHER_WORK] = sum_of(occupancy.held_by_other_work.values())
+    uses = []
+    for key, name in names.items():
+        coming = sum_of(map(total_of, membership.allotments[key].granted))
+        for verb, resources in (("holds", _only(shown, held[key])), ("is about to get", _only(shown, coming))):
+            if resources:
+                uses.append((scale.size_of(resources), f"{name} {verb} {describe(resources)}"))
+    holders = [text for _, text in sorted(uses, reverse=True)[:HOLDERS_NAMED]]
+    if len(uses) > HOLDERS_NAMED:
+        holders.append("others have the rest")
+    holders_text = "; ".join(holders) or "others are starting their workers"
 
     assert membership.allotment
     groups_due = membership.allotment.share / (scale.size_of_gang(gang) or 1)

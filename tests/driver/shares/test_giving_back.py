@@ -112,11 +112,25 @@ def test_a_sweep_that_waits_says_for_what_and_who_holds_it(tmp_path, caplog):
 
 def test_room_that_other_work_never_takes_is_used_again(tmp_path, monkeypatch):
     monkeypatch.setattr(membership, "UNCLAIMED_AFTER", 0.3)
+    monkeypatch.setattr(membership, "RETAKE_AFTER", 0)
     board = ScriptedBoard()
     board.waiting_work = (Want(gang=(CPU,), count=1),)
     with driving(tmp_path, board=board, space=MANY) as cluster:
         cluster.take()
         assert cluster.started.qsize() == 1
+        assert cluster.groups[cluster.take().attempt_id] == 1
+
+
+def test_room_is_not_taken_again_in_the_moment_before_ray_shows_who_has_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(membership, "RETAKE_AFTER", 3600)
+    board = ScriptedBoard()
+    board.waiting_work = (Want(gang=(CPU,), count=1),)
+    with driving(tmp_path, board=board, space=MANY) as cluster:
+        cluster.take()
+        board.waiting_work = ()
+        board.let_the_driver_look()
+        assert cluster.started.qsize() == 1
+        monkeypatch.setattr(membership, "RETAKE_AFTER", 0)
         assert cluster.groups[cluster.take().attempt_id] == 1
 
 

@@ -74,6 +74,8 @@ class WantedOnce:
 )
 def test_each_step_is_trained_once(folder, monkeypatch, program, keys, attempts):
     monkeypatch.setattr("orchestrator.driver.loop.EXCHANGE_EVERY", 0.05)
+    monkeypatch.setattr("orchestrator.driver.shares.membership.LONGEST_FIRST_STRETCH", 0)
+    monkeypatch.setattr("orchestrator.driver.shares.membership.RETAKE_AFTER", 0.1)
     log = folder.folder / "steps.log"
     folder.write("train.py", LOOP.format(log=str(log)) + program)
     (trial,) = piped.run_sweep(folder.folder, keys, board=WantedOnce(log)).trials

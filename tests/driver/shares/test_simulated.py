@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.shares import Workload, World, mixed_workloads, shape_of
+from benchmarks.shares import GROUP_START, Workload, World, mixed_workloads, shape_of
 
 HOUR = 3600
 
@@ -31,6 +31,13 @@ def test_a_trial_as_wide_as_the_cluster_gets_turns_by_its_priority(priority):
     assert figures.first_waits["wide"] < 120
     assert shares[1] == pytest.approx(priority / (priority + 1), abs=0.06)
     assert figures.longest_drought < HOUR / 2
+
+
+def test_a_group_works_for_longer_than_it_took_to_start_before_a_newcomer_gets_its_room():
+    sweeps = [endless(name, workers=8, can_pause=True, arrives_at=at) for name, at in [("first", 0), ("second", 40)]]
+    figures, _ = simulate(1, 0.05, *sweeps)
+    assert figures.gpu_seconds["first"] >= 2 * GROUP_START * 8
+    assert "second" in figures.first_waits
 
 
 def test_whole_nodes_are_cleared_of_trials_that_cannot_pause():

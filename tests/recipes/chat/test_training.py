@@ -216,6 +216,7 @@ def test_a_checkpoint_must_fit_on_the_disk(tmp_path):
         export.check_disk(2**62, tmp_path)
 
 
+@pytest.mark.long
 def test_pythia_learns_from_real_conversations(tmp_path, real_data, hub_model):
     data = {"train": str(real_data / "data/chat/chat.csv"), "parent_id": "parent_id", "max_length": 64}
     spec = {"recipe": "chat", "model": {"name": hub_model("EleutherAI/pythia-14m")}, "data": data}
