@@ -1,6 +1,6 @@
 """Simulates sweeps that come and go on one cluster, each with the real pool and the real policy for sharing.
 
-    python -m benchmarks.shares [--nodes 125] [--sweeps 20] [--hours 4] [--pausing 0.5] [--seeds 1 2]
+    python -m benchmarks.shares [--nodes 125] [--sweeps 20] [--hours 3] [--pausing 0.5] [--seeds 1 2]
 
 Each driver works from what the others published one step earlier. Ray is played by a scheduler that puts each worker on
 the node with the most free GPUs, which breaks up whole nodes as badly as any can.
@@ -290,7 +290,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=125)
     parser.add_argument("--sweeps", type=int, default=20, help="on the cluster at once")
-    parser.add_argument("--hours", type=float, default=4)
+    parser.add_argument("--hours", type=float, default=3)
     parser.add_argument("--pausing", type=float, default=0.5, help="the fraction of the sweeps whose trials can pause")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
     options = parser.parse_args()

@@ -291,7 +291,7 @@ class Dispatcher:
         if self._shares:
             if not is_forecast_put_off:
                 self._shares.demand = demand
-            self._shares.review(self.busy, self.capacity)
+            self._shares.review_if_due(self.busy, self.capacity)
         if is_forecast_put_off:
             return
         if demand:

@@ -41,7 +41,15 @@ def test_a_hook_that_no_longer_fits_says_what_is_lost(monkeypatch, caplog, name)
 
 def test_an_untested_version_keeps_only_the_hooks_that_buy_more_than_comfort(monkeypatch):
     monkeypatch.setattr(ray, "__version__", "2.610.0")
-    kept = {hooks.ABORT, hooks.NO_STANDING_REQUEST, hooks.NODE_TYPES, hooks.DRAINS, hooks.NO_AUTO_START, hooks.SESSIONS}
+    kept = {
+        hooks.ABORT,
+        hooks.NO_STANDING_REQUEST,
+        hooks.NODE_TYPES,
+        hooks.DRAINS,
+        hooks.SHARES,
+        hooks.NO_AUTO_START,
+        hooks.SESSIONS,
+    }
     assert {hook for hook in hooks.HOOKS if hook.on} == kept
 
 

@@ -39,9 +39,10 @@ def wait_until(condition):
 
 whole_cluster = ray.util.placement_group([{"CPU": 1}] * 4)
 assert whole_cluster.wait(100)
-wait_until(waiting_groups)  # the sweep asks for what this work will free
+wide_task = ray.remote(num_cpus=4)(lambda: time.sleep(1)).remote()
+wait_until(waiting_groups)  # this work is over its share, so the sweep queues for what it will free
 ray.util.remove_placement_group(whole_cluster)
-ray.get(ray.remote(num_cpus=4)(time.sleep).remote(1), timeout=100)
+ray.get(wide_task, timeout=100)
 """
 
 

@@ -1,5 +1,6 @@
 """Applies the division of a shared cluster to one sweep's running attempts."""
 
+import time
 from collections.abc import Mapping
 
 from orchestrator.driver.capacity import Capacity
@@ -7,6 +8,8 @@ from orchestrator.driver.coordinator import Coordinator
 from orchestrator.driver.pool import WorkerGroup
 from orchestrator.driver.shares.membership import Demand, Membership
 from orchestrator.driver.shares.notices import ShareNotices
+
+MAX_SHARE_OF_LOOP = 0.1  # of its time, for regular reviews. On a thousand GPUs, a division takes tens of milliseconds
 
 
 class ShareKeeper:
@@ -21,11 +24,21 @@ class ShareKeeper:
         self.notices = ShareNotices(membership)
         self._membership = membership
         self._coordinator = coordinator
+        self._next_review_at = 0.0
 
     @property
     def owes_groups(self) -> bool:
         """Whether others wait for this sweep to give a group back."""
         return bool(self._membership.groups_to_give_back)
+
+    def review_if_due(self, busy: Mapping[str, WorkerGroup], capacity: Capacity) -> None:
+        """Review the shares, unless the last review took long and has only just been made."""
+        now = time.monotonic()
+        if now < self._next_review_at:
+            return
+        cpu_seconds_before = time.thread_time()
+        self.review(busy, capacity)
+        self._next_review_at = now + (time.thread_time() - cpu_seconds_before) / MAX_SHARE_OF_LOOP
 
     def review(self, busy: Mapping[str, WorkerGroup], capacity: Capacity) -> None:
         """Bring the division up to date, and act on it. `busy` gives each running attempt's group, by its uid."""
