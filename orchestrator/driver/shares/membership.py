@@ -21,6 +21,7 @@ RETAKE_AFTER = 3.0  # after other work has ceased to wait, since Ray is slow to 
 LONGEST_FIRST_STRETCH = 120.0  # see `may_pause`
 SPARE_AFTER = 5.0  # for which a group that no trial needs still counts as used, since a need often returns
 UNCLAIMED_AFTER = 15.0  # for which free room is kept for other work that does not take it
+OFFER_AGAIN_AFTER = 600.0  # since such work may have been held up only for a while
 
 
 class Membership:
@@ -98,6 +99,8 @@ class Membership:
         waiting = []
         for want in occupancy.waiting_work:
             since = self._unclaimed_since.get(want.gang, now)
+            if now - since > OFFER_AGAIN_AFTER:
+                since = now
             is_unclaimed = now - since > UNCLAIMED_AFTER
             if is_unclaimed or want.gang in has_room:
                 unclaimed_since[want.gang] = since

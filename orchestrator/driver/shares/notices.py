@@ -3,8 +3,8 @@
 import logging
 import time
 
-from orchestrator.driver.capacity import COUNTED, Node, describe, describe_workers
-from orchestrator.driver.shares.accounts import OTHER_WORK, Scale
+from orchestrator.driver.capacity import Node, describe, describe_workers
+from orchestrator.driver.shares.accounts import DIVIDED_RESOURCES, OTHER_WORK, Scale
 from orchestrator.driver.shares.membership import Membership
 from orchestrator.driver.shares.tenants import Gang, Tenant, sum_of, total_of
 
@@ -76,8 +76,18 @@ def waiting_notice(membership: Membership, gang: Gang) -> str:
     totals = sum_of(occupancy.nodes.values())
     scale = Scale(totals)
     needed = total_of(gang)
-    shown = [name for name in (*COUNTED, "memory") if name in needed]
+    shown = [name for name in DIVIDED_RESOURCES if name in needed]
+    assert membership.allotment
+    groups_due = membership.allotment.share / (scale.size_of_gang(gang) or 1)
+    return (
+        f"Waiting for {describe_gang(gang)}. Of the cluster's {describe(_only(shown, totals))}, "
+        f"{_holders_text(membership, shown, scale)}. {_share_text(membership, needed, groups_due)}"
+    )
 
+
+def _holders_text(membership: Membership, shown: list[str], scale: Scale) -> str:
+    """Return who holds or is about to get how much of the resources in `shown`, the largest amounts first."""
+    occupancy = membership.occupancy
     names = {sweep.key: _name(sweep) for sweep in occupancy.sweeps} | {OTHER_WORK: "other Ray work"}
     held = {sweep.key: sum_of(total_of(group.gang) for group in sweep.groups) for sweep in occupancy.sweeps}
     held[OTHER_WORK] = sum_of(occupancy.held_by_other_work.values())
@@ -90,14 +100,7 @@ def waiting_notice(membership: Membership, gang: Gang) -> str:
     holders = [text for _, text in sorted(uses, reverse=True)[:HOLDERS_NAMED]]
     if len(uses) > HOLDERS_NAMED:
         holders.append("others have the rest")
-    holders_text = "; ".join(holders) or "others are starting their workers"
-
-    assert membership.allotment
-    groups_due = membership.allotment.share / (scale.size_of_gang(gang) or 1)
-    share = _share_text(membership, needed, groups_due)
-    return (
-        f"Waiting for {describe_gang(gang)}. Of the cluster's {describe(_only(shown, totals))}, {holders_text}. {share}"
-    )
+    return "; ".join(holders) or "others are starting their workers"
 
 
 def _share_text(membership: Membership, group_resources: Node, groups_due: float) -> str:
