@@ -1,6 +1,6 @@
 """Submits real Ray jobs to one head, and measures how they share it.
 
-    python -m benchmarks.shared_cluster [--cpus 8] [--seconds 90]
+    python -m benchmarks.shared_cluster [--cpus 4] [--seconds 90]
 
 The trials sleep, so the head may declare more CPUs than the machine has.
 """
@@ -125,7 +125,7 @@ def measure(head: JobHead, folder: Path, cpus: int, seconds: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cpus", type=int, default=8)
+    parser.add_argument("--cpus", type=int, default=4)
     parser.add_argument("--seconds", type=float, default=90)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, job_head(options.cpus) as head:
