@@ -3,6 +3,8 @@ import shutil
 import sqlite3
 from pathlib import Path
 
+import pytest
+
 from orchestrator import api
 from orchestrator.api.results_object import Results
 from orchestrator.store.journal import Journal
@@ -73,6 +75,7 @@ def test_weights_that_another_sweep_needs_and_a_running_sweep_are_refused(folder
     assert not weights(folder)
 
 
+@pytest.mark.long
 def test_an_experiment_from_an_override_is_cleaned_and_weights_that_the_sweep_itself_needs_stay(folder, monkeypatch):
     folder.function(TRAIN, space={"params.x": [1, 2, 3]}, tracking=True)
     first = run(folder, "sweep.yaml", "tracking.experiment=named").trials[0]["checkpoint"]

@@ -50,7 +50,7 @@ def declared():
     [
         pytest.param({"accelerator_type": "L4"}, GPU, 2, 1, marks=pytest.mark.long),
         ({"accelerator": "gpu", "devices": 0.5}, GPU, 4, 2),
-        ({"accelerator": "trainium", "workers": 2, "devices": 2}, NEURON, 4, 1),
+        pytest.param({"accelerator": "trainium", "workers": 2, "devices": 2}, NEURON, 4, 1, marks=pytest.mark.long),
     ],
 )
 def test_trials_get_devices_of_their_own(folder, declared, resources, params, processes, sharing):

@@ -39,7 +39,7 @@ def column(page, name):
     return page.locator(f"#trials td:nth-child({at})").all_text_contents()
 
 
-@pytest.mark.parametrize("count", [3, 50, 5000])
+@pytest.mark.parametrize("count", [3, 50, pytest.param(5000, marks=pytest.mark.long)])
 def test_it_opens_offline_and_leads_with_the_answer(opened, tmp_path, count):
     results = ledgers.mixed(tmp_path, count)
     page = opened(results)
