@@ -124,18 +124,20 @@ class Coordinator:
 
         `files_for` gives the files to send along. It is asked last, since starting can change a trial's PBT values.
         """
-        assignment = self._begin(attempt, slot, group, files_for)
+        attempt.started = time.monotonic()
+        if attempt.evaluation:
+            self.attempts[attempt.uid] = attempt
+            assignment = self._evaluations.begin(attempt, self.spec, files_for(attempt.spec))
+        else:
+            assignment = self._begin_training(attempt, slot, group, files_for)
+        self._labels.add(attempt, assignment)
         for listener in self.begin_listeners:
             listener(attempt)
         return assignment
 
-    def _begin(
+    def _begin_training(
         self, attempt: Attempt, slot: int, group: GroupReady, files_for: Callable[[TrialSpec], FileTransfer]
     ) -> Assignment:
-        attempt.started = time.monotonic()
-        if attempt.evaluation:
-            self.attempts[attempt.uid] = attempt
-            return self._labels.add(attempt, self._evaluations.begin(attempt, self.spec, files_for(attempt.spec)))
         start = self._starter.prepare(attempt, group)
         self.journal.emit(self._starter.start_record(attempt, start, slot, now=time.time()))
         self.attempts[attempt.uid] = attempt
@@ -145,7 +147,7 @@ class Coordinator:
         self._profiles.update(attempt, self._scores.begin(attempt))
         if start.micro_batch:
             self.journal.emit(start.micro_batch)
-        return self._labels.add(attempt, self._starter.assignment(attempt, start, files_for(attempt.spec)))
+        return self._starter.assignment(attempt, start, files_for(attempt.spec))
 
     # Messages
 

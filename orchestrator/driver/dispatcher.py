@@ -286,14 +286,14 @@ class Dispatcher:
 
     def resize_pool(self, more_sweeps_follow: bool) -> None:
         """Start the groups that the coming trials need, and release those that have been idle for long."""
-        is_forecast_put_off = self.is_preparing or self._expects_data_soon()
-        demand = [] if is_forecast_put_off else self._demand()
-        if self._shares:
-            if not is_forecast_put_off:
-                self._shares.demand = demand
-            self._shares.review_if_due(self.busy, self.capacity)
-        if is_forecast_put_off:
+        if self.is_preparing or self._expects_data_soon():
+            if self._shares:  # others must not wait for that, so it goes by the last forecast
+                self._shares.review_if_due(self.busy, self.capacity)
             return
+        demand = self._demand()
+        if self._shares:
+            self._shares.demand = demand
+            self._shares.review_if_due(self.busy, self.capacity)
         if demand:
             first_shape, _ = demand[0]
             if not self.capacity.room(first_shape):

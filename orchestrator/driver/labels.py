@@ -14,12 +14,11 @@ class Labels:
         self._runs_seen = 0
         self._varied_keys: list[str] = []
 
-    def add(self, attempt: Attempt, assignment: Assignment) -> Assignment:
-        """Fill in the `varied_values` of an attempt's assignment, and return that assignment."""
+    def add(self, attempt: Attempt, assignment: Assignment) -> None:
+        """Fill in the `varied_values` of an attempt's assignment."""
         runs = self._history.runs
         if len(runs) != self._runs_seen:
             self._runs_seen = len(runs)
             self._varied_keys = naming.varied_keys(runs[-1])
         params = attempt.evaluation.params if attempt.evaluation else attempt.spec.params
         assignment.varied_values = naming.varied_values(attempt.trial.record, params, self._varied_keys)
-        return assignment

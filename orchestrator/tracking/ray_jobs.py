@@ -1,18 +1,8 @@
 """Says which Ray jobs ran a sweep or one of its trials. An invocation is one call of `sweep run`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from orchestrator.core.records import Run
-from orchestrator.core.trial_record import TrialRecord
-
-
-def invocations_of(trial: TrialRecord, invocations: Sequence[Run]) -> list[Run]:
-    """Return the invocation in which each of a trial's attempts began, which is the last one before that attempt."""
-    found = []
-    for span in trial.spans:
-        earlier = [invocation for invocation in invocations if invocation.time <= span.start]
-        found += earlier[-1:]
-    return found
 
 
 def job_tags(invocations: Iterable[Run]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from orchestrator.tracking import naming
 from orchestrator.tracking.adapter import RUN_NAME_TAG, Point, SyncNote, TrackedRun
 from orchestrator.tracking.evaluations import EvaluationUpdate
 from orchestrator.tracking.points import count_logged_after, to_milliseconds
-from orchestrator.tracking.ray_jobs import invocations_of, job_tags
+from orchestrator.tracking.ray_jobs import job_tags
 from orchestrator.tracking.tracked_sweep import TrackedSweep, logs_synced, status_of
 from orchestrator.tracking.trial_files import push_trial_files
 
@@ -83,7 +83,7 @@ class _RunUpdate:
         self._is_ranked = not archived_sweep and trial.id in sweep.latest_invocation.trials
         # Another objective can change a trial's state without any new record of the trial.
         derived_state = [trial.state] if trial.stored_status else []
-        self._job_tags = job_tags(invocations_of(trial, sweep.history.runs))
+        self._job_tags = job_tags(sweep.history.runs_that_trained(trial))
         self._listing_digest = digest([self._is_ranked, name, *derived_state, *self._job_tags.values()])
         self._scoring_report = scored.report
         self._scores = _scores_for_sorting(scored, objectives, is_archived=bool(archived_sweep))

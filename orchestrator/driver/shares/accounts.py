@@ -43,9 +43,9 @@ class Account:
     """One tenant's standing in a division.
 
     Attributes:
-        size: Of what it has by the division so far. Its spare groups do not count.
+        size: The fraction of the cluster that it has, by the division so far. Its spare groups do not count.
         entitlement: The size that is due to it.
-        share: The same, but no more than it wants.
+        share: Its entitlement, or the size that it wants if that is less.
         granted: The gangs that the division has found room for, which are the first of its wants.
     """
 
@@ -76,7 +76,7 @@ class Account:
         return max(HOLDER_ADVANTAGE, part_of_share / 2)
 
     def _fullness(self, size_before: float, group_size: float) -> float:
-        """Return a group's fullness. A first group has none but for the lag, however large it is."""
+        """Return a group's fullness. That of a tenant's first group depends only on the lag, and not on its size."""
         lag = self.tenant.lag
         if size_before < NOTHING:
             return -math.inf if self.tenant.is_new else -lag

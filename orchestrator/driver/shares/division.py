@@ -81,6 +81,7 @@ class _Division:
                 self._grant(account, gang, placement)
                 self._queue_next_group(account)
         for key, account in self._accounts.items():
+            self._allotments[key].granted = account.granted
             self._allotments[key].keep_off = self._nodes_kept_for_others(account)
         return self._allotments
 
@@ -104,7 +105,6 @@ class _Division:
         account.size += self._scale.size_of_gang(gang)
         account.granted.append(gang)
         allotment = self._allotments[key]
-        allotment.granted.append(gang)
         allotment.nodes.update(placement.nodes)
         for bundle, node_id in zip(gang, placement.nodes, strict=True):
             self._planned_nodes[bundle].add(node_id)
@@ -113,7 +113,8 @@ class _Division:
                 holding.account.has_lost_a_group = True
             owner = holding.account.tenant
             can_leave_last = group.release is not Release.AT_TRIAL_END and owner.has_trials_that_pause
-            if not (placement.awaits_trials and can_leave_last):
+            may_go_on_for_now = placement.awaits_trials and can_leave_last
+            if not may_go_on_for_now:
                 self._allotments[owner.key].give_back[group.number] = key
         if placement.awaits_trials:
             allotment.awaiting_trials += 1

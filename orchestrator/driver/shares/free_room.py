@@ -79,13 +79,15 @@ class FreeRoom:
         return lacking
 
     def _gpu_shortfall(self, node_id: str, needed: float) -> float:
-        """Return how much GPU a node lacks, where the rests of its shared GPUs may be too small to use."""
+        """Return how much GPU a node lacks. What is left of a shared GPU counts only if that alone is enough."""
         rests = [1 - use for use in self._use_of_shared_gpus[node_id].values() if use > ROUNDING_SLACK]
         too_small = [rest for rest in rests if rest + ROUNDING_SLACK < needed]
         shortfall = needed - (self._free[node_id].get("GPU", 0) - sum(too_small))
         if shortfall <= ROUNDING_SLACK:
             return shortfall
-        return max(shortfall - max(too_small, default=0), 2 * ROUNDING_SLACK)  # the largest rest is the first to grow
+        # The cheapest way to make room is to clear more of the GPU that has the most left.
+        still_to_clear = shortfall - max(too_small, default=0)
+        return max(still_to_clear, 2 * ROUNDING_SLACK)  # it must still count as lacking
 
     def use_of_gpu_under(self, group: HeldGroup, node_id: str) -> float:
         """Return how full the GPU is that a group shares on a node, or 0 if it shares none."""

@@ -9,7 +9,8 @@ from orchestrator.driver.pool import WorkerGroup
 from orchestrator.driver.shares.membership import Demand, Membership
 from orchestrator.driver.shares.notices import ShareNotices
 
-MAX_SHARE_OF_LOOP = 0.1  # of its time, for regular reviews. On a thousand GPUs, a division takes tens of milliseconds
+# Regular reviews get at most this part of the loop's time. On a thousand GPUs, one takes tens of milliseconds.
+MAX_SHARE_OF_LOOP = 0.1
 
 
 class ShareKeeper:
